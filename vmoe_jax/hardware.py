@@ -1,0 +1,41 @@
+"""Defaults that depend on the hardware, and the checks of their overrides."""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def matmul_dtype(dtype: DTypeLike | None) -> DTypeLike:
+    """`dtype`, or else float32 on a CPU and bfloat16 on an accelerator."""
+    if dtype is not None:
+        return dtype
+    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+
+
+def attention_kernel(kernel: str | None, dtype: DTypeLike, head_width: int) -> str:
+    """`kernel`, or else the fastest attention that this hardware can run."""
+    if kernel is not None:
+        return one_of("attention", kernel, ("cpu", "cudnn", "xla"))
+    if jax.default_backend() == "cpu":
+        return "cpu"
+    device = jax.local_devices()[0]
+    # cuDNN's fused attention needs Ampere or later, which rules out Colab's T4.
+    has_cudnn = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+    fits = jnp.dtype(dtype).itemsize == 2 and head_width % 8 == 0 and head_width <= 128
+    return "cudnn" if has_cudnn and fits else "xla"
+
+
+def expert_layout(layout: str | None) -> str:
+    """`layout`, or else tiles on a CPU and buffers on an accelerator."""
+    if layout is not None:
+        return one_of("layout", layout, ("tiles", "buffers"))
+    return "tiles" if jax.default_backend() == "cpu" else "buffers"
+
+
+def one_of(field: str, value: str, choices: Collection[str]) -> str:
+    """Returns `value`, or raises ValueError if it is not among `choices`."""
+    if value not in choices:
+        raise ValueError(f"{field} is {value!r}; use one of {', '.join(choices)}.")
+    return value

@@ -1,0 +1,258 @@
+"""The Vision Transformer with expert layers (Riquelme et al. 2021, sections 2.2 and 3.1).
+
+Axes: B images, T tokens, D model width, L blocks with experts, E experts.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vmoe_jax import hardware, layers
+from vmoe_jax.experts.sharding import AnyMesh
+from vmoe_jax.moe import Aux, MoE
+
+# Keyword arguments for `VMoE`. S to H are the paper's; the first three suit small data and a CPU.
+SIZES = {
+    "Nano": {"depth": 4, "width": 64, "mlp_dim": 128, "num_heads": 4},
+    "Micro": {"depth": 6, "width": 96, "mlp_dim": 192, "num_heads": 4},
+    "Ti": {"depth": 8, "width": 192, "mlp_dim": 768, "num_heads": 3},
+    "S": {"depth": 8, "width": 512, "mlp_dim": 2048, "num_heads": 8},
+    "B": {"depth": 12, "width": 768, "mlp_dim": 3072, "num_heads": 12},
+    "L": {"depth": 24, "width": 1024, "mlp_dim": 4096, "num_heads": 16},
+    "H": {"depth": 32, "width": 1280, "mlp_dim": 5120, "num_heads": 16},
+}
+
+
+class Output(NamedTuple):
+    """What `VMoE` returns.
+
+    Attributes:
+        logits: `[B, num_classes]`.
+        features: `[B, D]` the input of the head.
+        aux: its `loss` is summed over blocks; its other fields have a leading axis L.
+    """
+
+    logits: jax.Array
+    features: jax.Array
+    aux: Aux
+
+
+def expert_blocks(placement: str | tuple[int, ...], depth: int) -> tuple[int, ...]:
+    """The blocks, counted from zero, that `placement` gives experts.
+
+    >>> expert_blocks("every-2", 8), expert_blocks("last-2", 8), expert_blocks("dense", 8)
+    ((1, 3, 5, 7), (5, 7), ())
+    """
+    if placement == "dense":
+        return ()
+    if not isinstance(placement, str):
+        if all(0 <= block < depth for block in placement):
+            return tuple(sorted(set(placement)))
+    elif match := re.fullmatch(r"(every|last)-([1-9]\d*)", placement):
+        rule, n = match[1], int(match[2])
+        if rule == "every" and n <= depth:
+            return tuple(range(n - 1, depth, n))
+        if rule == "last" and n <= depth // 2:
+            return tuple(range(1, depth, 2))[-n:]
+    raise ValueError(
+        f"placement is {placement!r}; with {depth} blocks use 'dense', 'every-N' with N up to "
+        f"{depth}, 'last-N' with N up to {depth // 2}, or a tuple of block numbers from 0."
+    )
+
+
+class VMoE(nn.Module):
+    """An image classifier: a Vision Transformer with `MoE` in place of some MLPs.
+
+    `VMoE(num_classes=1000, patch_size=16, **SIZES["B"])` is the paper's B/16 every-2, with 8
+    experts. Fields not listed here are those of `MoE`.
+
+    Attributes:
+        num_classes: outputs of the head.
+        patch_size: side of a patch, in pixels.
+        depth: number of blocks.
+        width: D.
+        mlp_dim: hidden width of every MLP and expert.
+        num_heads: attention heads.
+        placement: the blocks with experts: "every-N"; "last-N", the final N of "every-2"; a tuple
+            of block numbers; or "dense" for the twin without experts.
+        pooling: "token" (a class token), "mean" or "attention".
+        pre_logits: width of a tanh layer before the head, or None for no such layer.
+        group_images: images whose tokens compete for expert slots.
+        dropout_rate: dropout after the embedding, after attention and in dense MLPs.
+        expert_dropout_rate: dropout in experts; None means `dropout_rate`.
+        remat: keep only each block's input for the backward pass, and compute the rest again.
+        attention: "cpu", "cudnn" or "xla". None picks by hardware.
+    """
+
+    num_classes: int
+    patch_size: int
+    depth: int
+    width: int
+    mlp_dim: int
+    num_heads: int
+    placement: str | tuple[int, ...] = "every-2"
+    pooling: str = "token"
+    pre_logits: int | None = None
+    num_experts: int = 8
+    k: int = 2
+    capacity_factor: float | None = None
+    train_capacity_factor: float | None = None
+    batch_priority: bool | None = None
+    group_images: int = 8
+    noise_std: float = 1.0
+    importance_weight: float = 0.005
+    load_weight: float = 0.005
+    gshard_weight: float = 0.0
+    dropout_rate: float = 0.0
+    expert_dropout_rate: float | None = None
+    activation: Callable[[jax.Array], jax.Array] = nn.gelu
+    remat: bool = False
+    dtype: DTypeLike | None = None
+    attention: str | None = None
+    layout: str | None = None
+    mesh: AnyMesh | None = None
+    expert_axis: str = "expert"
+
+    @nn.compact
+    def __call__(
+        self, images: jax.Array, *, train: bool = False, mask: jax.Array | None = None
+    ) -> Output:
+        """Classifies `images [B, height, width, channels]`, with pixels in [-1, 1].
+
+        `train=True` needs the "routing" stream, and "dropout" if a rate is set.
+        `mask [B]` is False for rows of padding.
+        """
+        chex.assert_rank(images, 4)
+        self._check(images)
+        dtype = hardware.matmul_dtype(self.dtype)
+        tokens = layers.PatchEmbedding(self.width, self.patch_size, dtype, name="embedding")(images)
+        if self.pooling == "token":
+            cls = self.param("cls", nn.initializers.zeros, (1, 1, self.width))
+            tokens = jnp.concatenate([layers.one_per_image(cls, tokens), tokens], axis=1)
+        if mask is not None:
+            chex.assert_shape(mask, images.shape[:1])
+            mask = jnp.broadcast_to(mask[:, None], tokens.shape[:2])
+
+        tokens, aux = self._encoder(dtype, tokens.shape[1], train)(tokens, mask)
+
+        if self.pooling == "attention":
+            features = layers.AttentionPool(
+                self.num_heads, self.mlp_dim, dtype, self.activation, self.attention, name="MapHead"
+            )(tokens)
+        else:
+            features = tokens.mean(1)  # With a class token, the encoder returns no other.
+        if self.pre_logits:
+            features = jnp.tanh(nn.Dense(self.pre_logits, name="pre_logits")(features))
+        logits = nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(features)
+        return Output(logits, features, aux)
+
+    @nn.nowrap
+    def _encoder(self, dtype: DTypeLike, length: int, train: bool) -> "_Encoder":
+        expert_dropout = self.expert_dropout_rate
+        moe = functools.partial(
+            MoE,
+            num_experts=self.num_experts,
+            mlp_dim=self.mlp_dim,
+            k=self.k,
+            capacity_factor=self.capacity_factor,
+            train_capacity_factor=self.train_capacity_factor,
+            batch_priority=self.batch_priority,
+            group_size=self.group_images * length,
+            noise_std=self.noise_std,
+            importance_weight=self.importance_weight,
+            load_weight=self.load_weight,
+            gshard_weight=self.gshard_weight,
+            dropout_rate=self.dropout_rate if expert_dropout is None else expert_dropout,
+            activation=self.activation,
+            dtype=dtype,
+            layout=self.layout,
+            mesh=self.mesh,
+            expert_axis=self.expert_axis,
+        )
+        block = functools.partial(
+            nn.remat(_Block) if self.remat else _Block,
+            attention=functools.partial(layers.Attention, self.num_heads, dtype, self.attention),
+            mlp=functools.partial(layers.Mlp, self.mlp_dim, dtype, self.activation, self.dropout_rate),
+            dropout_rate=self.dropout_rate,
+            train=train,
+        )
+        with_experts = expert_blocks(self.placement, self.depth)
+        blocks = tuple(
+            functools.partial(
+                block,
+                moe=moe if i in with_experts else None,
+                first_only=self.pooling == "token" and i == self.depth - 1,
+            )
+            for i in range(self.depth)
+        )
+        return _Encoder(blocks, self.dropout_rate, train, name="Encoder")
+
+    @nn.nowrap
+    def _check(self, images: jax.Array) -> None:
+        hardware.one_of("pooling", self.pooling, ("token", "mean", "attention"))
+        for field in ("patch_size", "depth", "width", "mlp_dim", "num_heads", "group_images"):
+            if not (isinstance(value := getattr(self, field), int) and value > 0):
+                raise ValueError(f"{field} is {value!r}; use a positive integer.")
+        if not 0 <= self.dropout_rate < 1:
+            raise ValueError(f"dropout_rate is {self.dropout_rate}; use at least 0 and under 1.")
+        if self.width % self.num_heads:
+            raise ValueError(f"width is {self.width}; use a multiple of {self.num_heads} heads.")
+        if min(images.shape[1:3]) < self.patch_size:
+            raise ValueError(
+                f"Images of shape {images.shape} are smaller than patch_size, {self.patch_size}; "
+                "pass them as [batch, height, width, channels]."
+            )
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(f"Images are {images.dtype}; scale them to floats in [-1, 1].")
+
+
+class _Block(nn.Module):
+    """Attention, then an MLP or experts. With `first_only`, returns the class token alone."""
+
+    attention: Callable[..., layers.Attention]
+    mlp: Callable[..., layers.Mlp]
+    moe: Callable[..., MoE] | None
+    dropout_rate: float
+    train: bool
+    first_only: bool
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, Aux | None]:
+        queries = normed = nn.LayerNorm()(tokens)
+        # Other tokens take expert slots and enter the balance losses, so a router needs them all.
+        if self.first_only and self.moe is None:
+            tokens, queries = tokens[:, :1], normed[:, :1]
+        attended = self.attention(name="SelfAttention")(queries, normed)
+        tokens += nn.Dropout(self.dropout_rate, deterministic=not self.train)(attended)
+
+        normed = nn.LayerNorm()(tokens)
+        if self.moe is None:
+            return tokens + self.mlp(name="Mlp")(normed, train=self.train), None
+        moe = self.moe(name="Moe")
+        mixed, aux = moe(normed, train=self.train, mask=mask, first_only=self.first_only)
+        return tokens[:, : mixed.shape[1]] + mixed, aux
+
+
+class _Encoder(nn.Module):
+    blocks: tuple[Callable[..., _Block], ...]
+    dropout_rate: float
+    train: bool
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, Aux]:
+        tokens = layers.PositionEmbedding(name="posembed_input")(tokens)
+        tokens = nn.Dropout(self.dropout_rate, deterministic=not self.train)(tokens)
+        auxes = []
+        for i, block in enumerate(self.blocks):
+            tokens, aux = block(name=f"encoderblock_{i}")(tokens, mask)
+            if aux is not None:
+                auxes.append(aux)
+        stacked = Aux(*(jnp.array([aux[i] for aux in auxes]) for i in range(len(Aux._fields))))
+        return nn.LayerNorm(name="encoder_norm")(tokens), stacked._replace(loss=stacked.loss.sum())
