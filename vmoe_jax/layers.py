@@ -5,6 +5,7 @@ Parameters have the names and shapes of the official checkpoints.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -22,28 +23,59 @@ BIAS_INIT = nn.initializers.normal(1e-6)
 _SCORES_WORTH_A_LOOP = 2**18
 
 
-class PatchEmbedding(nn.Module):
-    """Maps images `[B, height, width, channels]` to tokens `[B, T, D]`."""
+class Dense(nn.Module):
+    """`nn.DenseGeneral` on flat features: `[..., prod(inputs)]` to `[..., prod(outputs)]`.
 
-    width: int
-    patch_size: int
+    Given a kernel of more than two axes, XLA's CPU backend would transpose it at each call.
+    """
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
     dtype: DTypeLike
+    kernel_init: Callable[..., jax.Array] = KERNEL_INIT
+    bias_init: Callable[..., jax.Array] = nn.initializers.zeros
 
     @nn.compact
-    def __call__(self, images: jax.Array) -> jax.Array:
-        batch, height, width, channels = images.shape
-        size = self.patch_size
-        rows, columns = height // size, width // size
-        shape = (size, size, channels, self.width)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        # The official strided convolution, as the plain matmul that it is. Like it, this ignores
-        # a margin narrower than a patch, as patch 14 leaves at 384 px.
-        images = images[:, : rows * size, : columns * size].astype(self.dtype)
-        patches = images.reshape(batch, rows, size, columns, size * channels).swapaxes(2, 3)
-        patches = patches.reshape(batch, rows * columns, -1)
-        tokens = patches @ kernel.reshape(-1, self.width).astype(self.dtype)
-        return tokens.astype(jnp.float32) + bias[None, None]
+    def __call__(self, features: jax.Array) -> jax.Array:
+        matrix = (math.prod(self.inputs), math.prod(self.outputs))
+        kernel = self.param(
+            "kernel",
+            lambda key, shape: self.kernel_init(key, matrix, jnp.float32).reshape(shape),
+            self.inputs + self.outputs,
+        )
+        bias = self.param("bias", self.bias_init, self.outputs, jnp.float32)
+        features, kernel, bias = (x.astype(self.dtype) for x in (features, kernel, bias))
+        rows = features.reshape(-1, matrix[0]) @ kernel.reshape(matrix) + bias.reshape(1, -1)
+        return rows.reshape(*features.shape[:-1], -1)
+
+
+class LayerNorm(nn.Module):
+    """`nn.LayerNorm` whose backward pass keeps only the input; autodiff keeps three such arrays."""
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, tokens.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, tokens.shape[-1:])
+
+        @jax.checkpoint
+        def normalise(tokens: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+            scale, bias = (lax.broadcast_to_rank(x, tokens.ndim) for x in (scale, bias))
+            return jax.nn.standardize(tokens, epsilon=1e-6) * scale + bias
+
+        return normalise(tokens, scale, bias)
+
+
+def to_patches(images: jax.Array, size: int) -> jax.Array:
+    """Cuts images `[B, height, width, channels]` into `[B, T, size * size * channels]`.
+
+    Like the official strided convolution, this ignores a margin narrower than a patch, such as
+    patch 14 leaves at 384 px.
+    """
+    batch, height, width, channels = images.shape
+    rows, columns = height // size, width // size
+    images = images[:, : rows * size, : columns * size]
+    patches = images.reshape(batch, rows, size, columns, size * channels).swapaxes(2, 3)
+    return patches.reshape(batch, rows * columns, -1)
 
 
 class PositionEmbedding(nn.Module):
@@ -65,14 +97,12 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, *, train: bool = False) -> jax.Array:
-        dense = functools.partial(
-            nn.Dense, dtype=self.dtype, kernel_init=KERNEL_INIT, bias_init=BIAS_INIT
-        )
+        dense = functools.partial(Dense, dtype=self.dtype, bias_init=BIAS_INIT)
         dropout = nn.Dropout(self.dropout_rate, deterministic=not train)
+        width, hidden_width = tokens.shape[-1:], (self.mlp_dim,)
         # Autodiff would keep several arrays of the hidden layer's size for the activation alone.
-        activation = jax.checkpoint(self.activation, prevent_cse=False)
-        hidden = dropout(activation(dense(self.mlp_dim)(tokens)))
-        return dropout(dense(tokens.shape[-1])(hidden))
+        hidden = jax.checkpoint(self.activation)(dense(width, hidden_width)(tokens))
+        return dropout(dense(hidden_width, width)(dropout(hidden)))
 
 
 class Attention(nn.Module):
@@ -85,13 +115,15 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, queries: jax.Array, tokens: jax.Array) -> jax.Array:
         width = tokens.shape[-1]
-        head_width = width // self.num_heads
-        dense = functools.partial(nn.DenseGeneral, dtype=self.dtype, kernel_init=KERNEL_INIT)
-        query = dense((self.num_heads, head_width), name="query")(queries)  # [B, Q, H, W]
-        key = dense((self.num_heads, head_width), name="key")(tokens)
-        value = dense((self.num_heads, head_width), name="value")(tokens)
+        heads = (self.num_heads, width // self.num_heads)
 
-        kernel = hardware.attention_kernel(self.kernel, self.dtype, head_width)
+        def project(name: str, inputs: jax.Array) -> jax.Array:
+            outputs = Dense((width,), heads, self.dtype, name=name)(inputs)
+            return outputs.reshape(*inputs.shape[:-1], *heads)  # [B, T, H, W]
+
+        query = project("query", queries)
+        key, value = project("key", tokens), project("value", tokens)
+        kernel = hardware.attention_kernel(self.kernel, self.dtype, head_width=heads[1])
         if kernel == "cpu":
             mixed = _attend_on_cpu(query, key, value)
         else:
@@ -100,7 +132,7 @@ class Attention(nn.Module):
             mixed = jax.nn.dot_product_attention(
                 query, key, value, implementation="cudnn" if fused else "xla"
             )
-        return dense(width, axis=(-2, -1), name="out")(mixed)
+        return Dense(heads, (width,), self.dtype, name="out")(mixed.reshape(queries.shape))
 
 
 class AttentionPool(nn.Module):
@@ -120,7 +152,7 @@ class AttentionPool(nn.Module):
         )
         pooled = attend(one_per_image(probe, tokens), tokens).astype(jnp.float32)
         mlp = Mlp(self.mlp_dim, self.dtype, self.activation, name="Mlp")
-        return (pooled + mlp(nn.LayerNorm(name="LayerNorm")(pooled)))[:, 0]
+        return (pooled + mlp(LayerNorm(name="LayerNorm")(pooled)))[:, 0]
 
 
 def one_per_image(token: jax.Array, tokens: jax.Array) -> jax.Array:

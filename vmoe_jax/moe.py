@@ -133,6 +133,12 @@ class MoE(nn.Module):
         )
 
     @nn.nowrap
+    def effective_capacity(self, *, train: bool) -> float | None:
+        """The capacity factor in force, or None if no token can be dropped."""
+        factor = (self.train_capacity_factor if train else None) or self.capacity_factor
+        return None if factor is None or factor * self.k >= self.num_experts else factor
+
+    @nn.nowrap
     def _mix(
         self,
         mesh: sharding.AnyMesh,
@@ -146,7 +152,7 @@ class MoE(nn.Module):
         train: bool,
         first_only: bool,
     ) -> tuple[jax.Array, Aux]:
-        factor = (self.train_capacity_factor if train else None) or self.capacity_factor
+        factor = self.effective_capacity(train=train)
         priority = not train if self.batch_priority is None else self.batch_priority
         group_size = min(self.group_size or mask.shape[-1], mask.size)
         routes, aux = self._route(logits, mask, noise_key, group_size, factor, priority)

@@ -70,7 +70,7 @@ def route(
     _, group_size, num_experts = gates.shape
     chosen_gates, experts = top_k(gates, k)
     kept = jnp.broadcast_to(valid[..., None], experts.shape)
-    if capacity_factor is None or capacity_factor * k >= num_experts:
+    if capacity_factor is None:
         return Routes(experts, chosen_gates, kept)
 
     # A table, because the ceiling must be taken in float64 to agree with the official capacity.

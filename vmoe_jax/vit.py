@@ -132,7 +132,11 @@ class VMoE(nn.Module):
         chex.assert_rank(images, 4)
         self._check(images)
         dtype = hardware.matmul_dtype(self.dtype)
-        tokens = layers.PatchEmbedding(self.width, self.patch_size, dtype, name="embedding")(images)
+        patch = (self.patch_size, self.patch_size, images.shape[-1])
+        embed = layers.Dense(
+            patch, (self.width,), dtype, nn.initializers.lecun_normal(), name="embedding"
+        )
+        tokens = embed(layers.to_patches(images, self.patch_size)).astype(jnp.float32)
         if self.pooling == "token":
             cls = self.param("cls", nn.initializers.zeros, (1, 1, self.width))
             tokens = jnp.concatenate([layers.one_per_image(cls, tokens), tokens], axis=1)
@@ -225,19 +229,29 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, Aux | None]:
-        queries = normed = nn.LayerNorm()(tokens)
-        # Other tokens take expert slots and enter the balance losses, so a router needs them all.
-        if self.first_only and self.moe is None:
-            tokens, queries = tokens[:, :1], normed[:, :1]
-        attended = self.attention(name="SelfAttention")(queries, normed)
-        tokens += nn.Dropout(self.dropout_rate, deterministic=not self.train)(attended)
+        attention = self.attention(name="SelfAttention")
+        dropout = nn.Dropout(self.dropout_rate, deterministic=not self.train)
+        normed = layers.LayerNorm(name="LayerNorm_0")(tokens)
+        norm = layers.LayerNorm(name="LayerNorm_1")
+        wanted = 1 if self.first_only else tokens.shape[1]
 
-        normed = nn.LayerNorm()(tokens)
+        def attend(count: int) -> jax.Array:
+            return tokens[:, :count] + dropout(attention(normed[:, :count], normed))
+
         if self.moe is None:
-            return tokens + self.mlp(name="Mlp")(normed, train=self.train), None
+            attended = attend(wanted)
+            return attended + self.mlp(name="Mlp")(norm(attended), train=self.train), None
+
+        # Every token takes expert slots and enters the balance losses, so all are routed.
         moe = self.moe(name="Moe")
-        mixed, aux = moe(normed, train=self.train, mask=mask, first_only=self.first_only)
-        return tokens[:, : mixed.shape[1]] + mixed, aux
+        attended = attend(tokens.shape[1])
+        mixed, aux = moe(norm(attended), train=self.train, mask=mask, first_only=self.first_only)
+        if self.first_only and not self.train and moe.effective_capacity(train=False) is None:
+            # The class token's route is then its own affair. With its output computed apart, the
+            # lines above feed `aux` alone, and `jit` removes them when that goes unused.
+            attended = attend(1)
+            mixed, _ = moe(norm(attended), mask=None if mask is None else mask[:, :1])
+        return attended[:, :wanted] + mixed, aux
 
 
 class _Encoder(nn.Module):
@@ -255,4 +269,4 @@ class _Encoder(nn.Module):
             if aux is not None:
                 auxes.append(aux)
         stacked = Aux(*(jnp.array([aux[i] for aux in auxes]) for i in range(len(Aux._fields))))
-        return nn.LayerNorm(name="encoder_norm")(tokens), stacked._replace(loss=stacked.loss.sum())
+        return layers.LayerNorm(name="encoder_norm")(tokens), stacked._replace(loss=stacked.loss.sum())
