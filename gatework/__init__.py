@@ -1,0 +1,20 @@
+"""What the model families share: configs, the training loop, workdirs and the command line."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gatework.evaluation import evaluate
+    from gatework.prediction import load
+    from gatework.training import train
+
+__all__ = ["evaluate", "load", "train"]
+
+_HOMES = {"evaluate": "evaluation", "load": "prediction", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    # JAX and Orbax take seconds to import, which `gatework --help` should not pay.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gatework' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gatework.{_HOMES[name]}"), name)

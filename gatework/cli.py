@@ -1,0 +1,110 @@
+"""The `gatework` command. Results go to stdout as JSON; progress and messages go to stderr."""
+
+import argparse
+import json
+import logging
+import os
+import pathlib
+import sys
+from collections.abc import Sequence
+
+import gatework
+from gatework import config as configs
+from gatework.spreadsheet import write_csv
+
+_OVERRIDE = "--config."
+_OVERRIDE_HELP = "Any config field can be set with --config.SECTION.FIELD=VALUE."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Returns 0, or 2 for a user's mistake, or 1 if training diverged."""
+    log = logging.getLogger("gatework")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
+    log.setLevel(logging.INFO)
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush again at exit, and fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, FloatingPointError) as error:
+        if os.environ.get("GATEWORK_TRACEBACK"):
+            raise
+        print(f"gatework: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    overrides, others, words = {}, [], iter(argv)
+    for word in words:
+        if not word.startswith(_OVERRIDE):
+            others.append(word)
+            continue
+        key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        overrides[key] = value if equals else next(words, "--")
+        if not equals and overrides[key].startswith("--"):
+            raise ValueError(f"{word} needs a value: {word}=VALUE.")
+    return _parser().parse_args(others, argparse.Namespace(overrides=overrides))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gatework", description="Train and run gated models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("configs", help="list the bundled configs").set_defaults(run=_configs)
+
+    train = commands.add_parser("train", help="train, or resume training", epilog=_OVERRIDE_HELP)
+    train.add_argument("--config", required=True, help="a bundled config's name, or a file")
+    train.add_argument("--workdir", required=True, help="the run's folder")
+    train.set_defaults(run=_train)
+
+    restoring = argparse.ArgumentParser(add_help=False)
+    restoring.add_argument("--workdir", required=True, help="a trained run's folder")
+    restoring.add_argument("--checkpoint", default="best", help="best (default), latest or a step")
+
+    evaluate = commands.add_parser(
+        "eval", parents=[restoring], help="measure a model on a split", epilog=_OVERRIDE_HELP
+    )
+    evaluate.add_argument("--split", help="train, val or test (default: test, else val)")
+    evaluate.set_defaults(run=_eval)
+
+    predict = commands.add_parser(
+        "predict", parents=[restoring], help="answer for each input", epilog=_OVERRIDE_HELP
+    )
+    predict.add_argument("files", nargs="*", metavar="FILE", help="input files or folders")
+    predict.add_argument("--out", type=pathlib.Path, help="write a .csv file, not JSON lines")
+    predict.set_defaults(run=_predict)
+    return parser
+
+
+def _configs(args: argparse.Namespace) -> None:
+    files = configs.bundled()
+    for name, file in files.items():
+        print(f"{name:{max(map(len, files))}}  {configs.summary(file)}")
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = configs.load(args.config)
+    configs.override(config, args.overrides)
+    print(json.dumps(gatework.train(config, args.workdir)))
+
+
+def _eval(args: argparse.Namespace) -> None:
+    options = {"checkpoint": args.checkpoint, "overrides": args.overrides}
+    print(json.dumps(gatework.evaluate(args.workdir, args.split, **options)))
+
+
+def _predict(args: argparse.Namespace) -> None:
+    if args.out and not (args.out.suffix.lower() == ".csv" and args.out.parent.is_dir()):
+        raise ValueError(f"--out is {args.out}; name a .csv file in a folder that exists.")
+    predictor = gatework.load(args.workdir, checkpoint=args.checkpoint, overrides=args.overrides)
+    answers = predictor.predict_files(args.files)
+    if args.out:
+        write_csv(answers, args.out)
+    else:
+        for answer in answers:
+            print(json.dumps(answer))

@@ -1,0 +1,83 @@
+"""Where data comes from: paths, the names of splits, and prepared TFDS datasets."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from gatework.workdir import absolute
+
+log = logging.getLogger(__name__)
+
+TFDS = "tfds:"
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+
+
+def split_name(name: str) -> str | None:
+    """Which of "train", "val" and "test" a file or folder called `name` holds, if any."""
+    return _SPLIT_NAMES.get(name.lower())
+
+
+def pin_paths(config: ConfigDict) -> None:
+    """Makes the config's data paths absolute, so that they hold from any working directory."""
+    if not config.data.path:
+        raise ValueError("data.path is not set; add --config.data.path=FOLDER_OR_FILE.")
+    if not re.match(r"[a-z]{2,}:", config.data.path):  # "tfds:NAME" and the like are not paths.
+        config.data.path = str(absolute(config.data.path))
+    if config.data.tfds_dir:
+        config.data.tfds_dir = str(absolute(config.data.tfds_dir))
+
+
+def report_skipped(reason: str, names: Sequence[str]) -> None:
+    """Tells the user what was left out, and why."""
+    if names:
+        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+        log.warning("Skipped %d %s: %s%s.", len(names), reason, ", ".join(names[:10]), more)
+
+
+def tfds_builder(name: str, data_dir: str) -> Any:
+    """Opens the prepared dataset `NAME[/CONFIG][:VERSION]`, by default at its newest version.
+
+    The folder is found here, because `tfds.builder` may go to the network to look up a name.
+    """
+    root = absolute(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets"))
+    folder, _, version = name.partition(":")
+    prepared = _prepared_versions(root / folder, version or "*.*.*")
+    if not prepared:
+        variants = {v.parent.name for v in _prepared_versions(root / folder, "*/*.*.*")}
+        if variants:
+            names = ", ".join(f"{TFDS}{folder}/{variant}" for variant in sorted(variants))
+            raise ValueError(f"{TFDS}{name} has configs; use one of: {names}.")
+        raise ValueError(
+            f"{TFDS}{name} is not prepared in {root}. Install the extra 'tfds-prepare' and run "
+            f"`{_build_command(name, root)}`, or set data.tfds_dir to where it is."
+        )
+
+    import tensorflow_datasets as tfds  # Slow to import, and most runs do without.
+
+    newest = max(prepared, key=lambda path: [int(part) for part in path.name.split(".")])
+    builder = tfds.builder_from_directory(newest)
+    if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        raise ValueError(
+            f"{newest} is not in the array_record format, which random access needs. "
+            f"Prepare it in another folder: `{_build_command(name, 'FOLDER')}`."
+        )
+    return builder
+
+
+def _prepared_versions(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    versions = [info.parent for info in folder.glob(f"{pattern}/dataset_info.json")]
+    return [path for path in versions if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
+
+
+def _build_command(name: str, root: object) -> str:
+    return f"tfds build {name} --file_format=array_record --data_dir={root}"

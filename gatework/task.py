@@ -1,0 +1,106 @@
+"""What the training loop, evaluation and prediction need from a model family.
+
+A task is any object or module with the members of `Task`. It is found by name among the entry
+points of the group "gatework.tasks", or passed as `task=` to `train`, `evaluate` and `load`.
+"""
+
+import importlib.metadata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from gatework import config as configs
+
+Params = Any  # Nested dicts of arrays.
+Batch = Any  # A tree of arrays whose leading axis is split over all devices.
+Metrics = dict[str, Any]
+Assets = Mapping[str, bytes]
+
+
+class DataRecord(NamedTuple):
+    """What a workdir remembers of its data.
+
+    Attributes:
+        assets: files, by name, that the model needs in place of the data: classes, a vocabulary.
+        fingerprint: differs whenever the examples do.
+    """
+
+    assets: Assets
+    fingerprint: str
+
+
+class Data(Protocol):
+    """Batches of NumPy arrays. Several threads ask for them at once."""
+
+    @property
+    def record(self) -> DataRecord:
+        """What the workdir keeps."""
+
+    @property
+    def splits(self) -> Collection[str]:
+        """Those of "train", "val" and "test" that exist."""
+
+    def train_batch(self, index: int) -> Batch:
+        """A function of the seed and `index` alone, so that resuming needs no iterator state."""
+
+    def eval_batches(self, split: str, devices: int) -> Sequence[Batch]:
+        """Every example of `split` once, with rows padded to a multiple of `devices`."""
+
+
+class Model(Protocol):
+    """A network with its loss, its metrics, and the handling of raw inputs."""
+
+    def init(self, key: jax.Array) -> Params:
+        """Fresh parameters. Runs under `jit`."""
+
+    def partition_specs(self, params: Params) -> Any:
+        """A `PartitionSpec` over the mesh axes "data" and "expert" for each parameter's shape."""
+
+    def loss(
+        self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        """The training loss, and scalars to log. Runs under `jit`; `step` counts from 0."""
+
+    def evaluate(self, params: Params, batches: Iterable[Batch]) -> Metrics:
+        """JSON-serialisable metrics over all `batches`, "loss" among them."""
+
+    def score(self, metrics: Metrics) -> float:
+        """Ranks evaluations: the checkpoint with the highest score is the best."""
+
+    def read_inputs(self, files: Sequence[str]) -> Iterable[Any]:
+        """The inputs for `predict` that the files on a command line stand for."""
+
+    def predict(self, params: Params, inputs: Iterable[Any], **dial: Any) -> Iterator[Metrics]:
+        """One JSON-serialisable answer for each raw input, in order."""
+
+
+class Task(Protocol):
+    """Turns a config into data and a model. No ConfigDict goes further than this."""
+
+    @property
+    def rules(self) -> Mapping[str, configs.Rule]:
+        """The task's own config fields, by dotted key, and what each may hold."""
+
+    def open_data(self, config: ConfigDict, trained_on: DataRecord | None) -> Data:
+        """Reads and checks the data: for training, or to evaluate a model `trained_on` some."""
+
+    def build_model(self, config: ConfigDict, assets: Assets, mesh: Mesh) -> Model:
+        """The model, without reading any data."""
+
+
+def resolve(config: ConfigDict, task: Task | None) -> Task:
+    """`task`, or else the installed one that `config` names; with `config` checked against it."""
+    if task is None:
+        installed = importlib.metadata.entry_points(group="gatework.tasks")
+        name = config.get("task")
+        if name not in installed.names:
+            raise ValueError(
+                f"task is {name!r}, which is not installed; use one of {sorted(installed.names)}, "
+                "or pass your own as `task=` from Python."
+            )
+        task = installed[name].load()
+    configs.check(config, task.rules)
+    return task

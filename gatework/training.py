@@ -1,0 +1,166 @@
+"""The training loop of every model family."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from gatework import mesh as meshes
+from gatework import sources
+from gatework import task as tasks
+from gatework import workdir as workdirs
+from gatework.checkpoints import Checkpoints, latest_step
+from gatework.evaluation import evaluate_split
+from gatework.prefetch import prefetch
+from gatework.reports import Reporter
+from gatework.state import State, Stepper, all_finite
+from gatework.task import Data, Metrics, Model, Task
+
+log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None = None) -> Metrics:
+    """Trains to `config.train.steps`.
+
+    A run resumes from the workdir's newest checkpoint if there is one; else it starts from
+    `init.from_workdir` if that is set; else from random parameters.
+
+    Returns:
+        "step", "best_step", and the validation metrics of the last step; without a validation
+        split, its training metrics.
+
+    Raises:
+        ValueError: for a mistake in the config or the data, before anything is written.
+        FloatingPointError: if training diverges. The checkpoints made before stay as they are.
+    """
+    task = tasks.resolve(config, task)
+    config = copy.deepcopy(config)
+    sources.pin_paths(config)
+    mesh = meshes.for_training(config.mesh.expert)
+    path = workdirs.absolute(workdir)
+    workdirs.check_free(path)
+    start = latest_step(path)
+    data = _open_data(config, task, workdirs.read(path) if start else None, start)
+    model = task.build_model(config, data.record.assets, mesh)
+    stepper = Stepper(config, model, mesh)
+    _trace(stepper, data, mesh)
+
+    if start:
+        log.info("Resuming from step %d.", start)
+        with Checkpoints(path) as checkpoints:
+            state = checkpoints.restore(start, stepper.abstract)
+    else:
+        state = stepper.initial_state(config.init.from_workdir)
+    log.info(
+        "Training %s parameters on %d %s device(s).",
+        f"{sum(leaf.size for leaf in jax.tree.leaves(state['params'])):,}",
+        mesh.size,
+        jax.default_backend(),
+    )
+
+    steps = config.train.steps
+    if start < steps:
+        workdirs.write(workdirs.Run(path, config, data.record))
+        with Checkpoints(path, writable=True) as saver, Reporter(path, start, steps) as reporter:
+            _Loop(config.train, model, data, mesh, saver, reporter).run(stepper, state, start)
+    with Checkpoints(path) as checkpoints:
+        return {"step": steps, "best_step": checkpoints.find("best"), **checkpoints.result(steps)}
+
+
+def _open_data(config: ConfigDict, task: Task, previous: workdirs.Run | None, start: int) -> Data:
+    if previous is None:
+        return task.open_data(config, None)
+    previous.check_same_config(config)
+    if start > config.train.steps:
+        raise ValueError(
+            f"train.steps is {config.train.steps}, but {previous.path} is already at step {start}; "
+            "raise it, or use a new --workdir."
+        )
+    data = task.open_data(config, None)
+    previous.check_same_data(config, data.record)
+    return data
+
+
+def _trace(stepper: Stepper, data: Data, mesh: Mesh) -> None:
+    """Lets the model refuse its settings before the workdir is touched. `jit` reuses the trace."""
+    batch = data.train_batch(0)
+    if (rows := len(jax.tree.leaves(batch)[0])) % mesh.size:
+        raise ValueError(
+            f"A batch of {rows} cannot be split over {mesh.size} devices; make train.batch_size a "
+            f"multiple of {mesh.size}."
+        )
+    batch = jax.tree.map(lambda array: meshes.placed(array, meshes.batch_sharding(mesh)), batch)
+    stepper.step.trace(stepper.abstract, batch, np.int32(0))
+
+
+@dataclasses.dataclass
+class _Loop:
+    options: ConfigDict
+    model: Model
+    data: Data
+    mesh: Mesh
+    checkpoints: Checkpoints
+    reporter: Reporter
+
+    def run(self, stepper: Stepper, state: State, start: int) -> None:
+        options, unread = self.options, None
+        batches = prefetch(self.data.train_batch, range(start, options.steps), self.mesh)
+        with contextlib.closing(batches):
+            for step, batch in enumerate(batches, start + 1):
+                state, metrics = stepper.step(state, batch, np.int32(step - 1))
+                # Reading a step's metrics waits for it, so the next step is queued first.
+                if unread is not None:
+                    self._finish_step(*unread)
+                last = step == options.steps
+                evaluate = "val" in self.data.splits and (last or step % options.eval_every == 0)
+                save = last or step % options.checkpoint_every == 0
+                if evaluate or save:
+                    unread = None
+                    self._milestone(step, state, metrics, evaluate=evaluate, save=save)
+                else:
+                    unread = (step, metrics)
+
+    def _finish_step(self, step: int, metrics: Metrics) -> None:
+        metrics = self._read(step, metrics)
+        if step % self.options.log_every == 0:
+            self.reporter.write(step, metrics)
+
+    def _milestone(
+        self, step: int, state: State, metrics: Metrics, *, evaluate: bool, save: bool
+    ) -> None:
+        row = self._read(step, metrics)
+        if not all_finite(state):
+            raise self._diverged(step, "a parameter or its optimizer state is not finite")
+        result, score = {"split": "train", **row}, None
+        if evaluate:
+            validation = evaluate_split(self.model, state["params"], self.data, "val", self.mesh)
+            if not math.isfinite(validation["loss"]):
+                raise self._diverged(step, f"the validation loss is {validation['loss']}")
+            result, score = {"split": "val", **validation}, self.model.score(validation)
+            row |= {f"val_{name}": value for name, value in validation.items()}
+        # The row comes first: a checkpoint must never be ahead of the metrics.
+        self.reporter.write(step, row)
+        if save or (score is not None and self.checkpoints.would_be_best(score)):
+            self.checkpoints.save(step, state, result, score)
+
+    def _read(self, step: int, metrics: Metrics) -> Metrics:
+        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        for name in ("loss", "gradient_norm"):
+            if not math.isfinite(values[name]):
+                raise self._diverged(step, f"the {name.replace('_', ' ')} is {values[name]}")
+        self.reporter.advance()
+        return values
+
+    def _diverged(self, step: int, symptom: str) -> FloatingPointError:
+        saved = self.checkpoints.steps
+        kept = f"The checkpoint of step {saved[-1]} is intact" if saved else "Nothing was saved"
+        return FloatingPointError(
+            f"Training became non-finite at step {step}: {symptom}. {kept}; lower "
+            "optimizer.learning_rate and run the command again."
+        )

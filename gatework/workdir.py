@@ -1,0 +1,139 @@
+"""The folder in which a run lives. `docs/workdir.md` describes the format."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+from typing import Any
+
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from gatework import config as configs
+from gatework.task import DataRecord
+
+FORMAT = 1
+MANIFEST = "run.json"
+ASSETS = "assets"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+
+PathLike = str | os.PathLike[str]
+
+# What may change when a run resumes: nothing that the checkpoints or the batches depend on.
+# The data may move, since its fingerprint vouches for it.
+_FREE_ON_RESUME = (
+    "train.steps",
+    "train.log_every",
+    "train.eval_",
+    "train.checkpoint_every",
+    "optimizer.learning_rate",
+    "data.path",
+    "data.tfds_dir",
+    "mesh.",
+    "compute.",
+    "init.",
+)
+_START_ANEW = "To start from its weights, use a new --workdir with --config.init.from_workdir="
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a workdir says about itself."""
+
+    path: epath.Path
+    config: ConfigDict
+    data: DataRecord
+
+    def check_same_config(self, config: ConfigDict) -> None:
+        """Raises ValueError if `config` describes another run than this one."""
+        old, new = configs.flatten(self.config), configs.flatten(config)
+        changes = [
+            f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+            for key in sorted(old.keys() | new.keys())
+            if old.get(key) != new.get(key) and not key.startswith(_FREE_ON_RESUME)
+        ]
+        if changes:
+            raise ValueError(
+                f"{self.path} holds another run: {'; '.join(changes)}. {_START_ANEW}{self.path}."
+            )
+
+    def check_same_data(self, config: ConfigDict, data: DataRecord) -> None:
+        """Raises ValueError if `data` is not what this run was trained on."""
+        if data.fingerprint != self.data.fingerprint:
+            raise ValueError(
+                f"The data in {config.data.path} is not the data that {self.path} was trained on. "
+                f"{_START_ANEW}{self.path}."
+            )
+
+
+def absolute(path: PathLike) -> epath.Path:
+    """`path` made absolute, which Orbax needs; a URL such as gs:// stays as it is."""
+    text = os.fspath(path)
+    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+
+def read(workdir: PathLike) -> Run:
+    """Opens a workdir. Nothing in it is run as code."""
+    path = absolute(workdir)
+    if not (path / MANIFEST).exists():
+        raise ValueError(f"{path} is not a workdir: it has no {MANIFEST}. `gatework train` makes one.")
+    try:
+        manifest = json.loads((path / MANIFEST).read_text())
+        if manifest["format"] != FORMAT:
+            raise ValueError(
+                f"{path} has format {manifest['format']}, and this version reads format {FORMAT}; "
+                "upgrade gatework."
+            )
+        assets = {name: (path / ASSETS / _base(name)).read_bytes() for name in manifest["assets"]}
+        data = DataRecord(assets, manifest["data_fingerprint"])
+        return Run(path, ConfigDict(manifest["config"]).lock(), data)
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path / MANIFEST} is damaged ({error!r}); restore it.") from error
+
+
+def check_free(path: epath.Path) -> None:
+    """Raises ValueError if a new run in `path` would overwrite what is not ours."""
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file; give a folder as --workdir.")
+    if (path / MANIFEST).exists():
+        read(path)
+    elif taken := [name for name in (ASSETS, CHECKPOINTS, METRICS) if (path / name).exists()]:
+        raise ValueError(
+            f"{path} holds {', '.join(taken)} but no {MANIFEST}, so it is not a gatework workdir; "
+            "choose another --workdir."
+        )
+
+
+def write(run: Run) -> None:
+    """Creates the workdir, or records the config with which it resumes."""
+    manifest = {
+        "format": FORMAT,
+        "config": run.config.to_dict(),
+        "data_fingerprint": run.data.fingerprint,
+        "assets": sorted(run.data.assets),
+        "environment": _environment(),
+    }
+    (run.path / ASSETS).mkdir(parents=True, exist_ok=True)
+    for name, contents in run.data.assets.items():
+        replace_file(run.path / ASSETS / _base(name), contents)
+    replace_file(run.path / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+
+
+def replace_file(path: epath.Path, contents: bytes) -> None:
+    """Writes `path` so that a crash leaves either the old contents or the new."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(contents)
+    partial.replace(path)
+
+
+def _base(name: str) -> str:
+    return os.path.basename(name)  # A manifest must not be able to name files outside its workdir.
+
+
+def _environment() -> dict[str, Any]:
+    packages = ("gatework", "jax", "flax", "optax", "orbax-checkpoint", "grain")
+    versions = {package: importlib.metadata.version(package) for package in packages}
+    return {**versions, "devices": jax.device_count(), "device_kind": jax.devices()[0].device_kind}

@@ -1,0 +1,1 @@
+"""Reads labelled images, and turns them into batches."""

@@ -1,0 +1,27 @@
+"""What every reader of labelled images returns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vmoe_jax.data.photos import Photo
+
+Example = tuple[Photo, int]  # An image, and an index into its split's classes.
+
+
+class Split(NamedTuple):
+    """Examples with random access, and the names of their labels."""
+
+    examples: Sequence[Example]
+    classes: Sequence[str]
+
+
+class Source(NamedTuple):
+    """A dataset as it was found.
+
+    Attributes:
+        splits: by the names "train", "val" and "test". Data that states no split is all "train".
+        fingerprint: for data that can vouch for itself without being read in full.
+    """
+
+    splits: dict[str, Split]
+    fingerprint: str | None = None

@@ -1,0 +1,94 @@
+"""Crops and augments one image into the square of pixels that the model sees."""
+
+import dataclasses
+import math
+
+import numpy as np
+from PIL import Image
+
+from vmoe_jax.data import photos
+from vmoe_jax.data.randaugment import randaugment
+
+_MAX_STRETCH = 4 / 3
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+
+
+@dataclasses.dataclass(frozen=True)
+class Framing:
+    """How evaluation and prediction see an image: its central square, resized.
+
+    Attributes:
+        size: side of the result, in pixels.
+        channels: 1 or 3.
+        crop_fraction: side of the square, relative to the image's shorter side.
+    """
+
+    size: int
+    channels: int
+    crop_fraction: float
+
+    def __call__(self, photo: photos.Photo) -> np.ndarray:
+        """uint8 pixels `[size, size, channels]`."""
+        return _pixels(self.frame(photo))
+
+    def frame(self, photo: photos.Photo) -> Image.Image:
+        """The same pixels as a Pillow image."""
+        image = photos.decode(photo, self.channels, math.ceil(self.size / self.crop_fraction))
+        side = min(image.size) * self.crop_fraction
+        left, top = (image.width - side) / 2, (image.height - side) / 2
+        return _resize(image, self.size, (left, top, left + side, top + side))
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    """How training sees an image.
+
+    Attributes:
+        framing: the result's shape, and its crop if there is no random one.
+        min_area: a random crop covers at least this share of the image; 1 turns it off.
+        shift: pixels by which the result may move along each axis, with its edge repeated.
+        flip: mirror half of the images.
+        randaugment_layers: RandAugment operations per image.
+        randaugment_magnitude: their strength.
+    """
+
+    framing: Framing
+    min_area: float
+    shift: int
+    flip: bool
+    randaugment_layers: int
+    randaugment_magnitude: float
+
+    def __call__(self, photo: photos.Photo, rng: np.random.Generator) -> np.ndarray:
+        """uint8 pixels `[size, size, channels]`."""
+        size = self.framing.size
+        if self.min_area < 1:
+            image = photos.decode(photo, self.framing.channels, math.ceil(size / self.min_area**0.5))
+            image = _resize(image, size, _random_box(image, self.min_area, rng))
+        else:
+            image = self.framing.frame(photo)
+        pixels = _pixels(randaugment(image, rng, self.randaugment_layers, self.randaugment_magnitude))
+        if self.shift:
+            for axis, offset in enumerate(rng.integers(-self.shift, self.shift + 1, 2).tolist()):
+                pixels = pixels.take(np.arange(offset, offset + size), axis, mode="clip")
+        return pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
+
+
+def _random_box(image: Image.Image, min_area: float, rng: np.random.Generator) -> Box:
+    """Inception's crop; one that would not fit is shrunk until it does."""
+    area = rng.uniform(min_area, 1) * image.width * image.height
+    stretch = _MAX_STRETCH ** rng.uniform(-1, 1)
+    width, height = math.sqrt(area * stretch), math.sqrt(area / stretch)
+    shrink = min(1, image.width / width, image.height / height)
+    width, height = min(width * shrink, image.width), min(height * shrink, image.height)
+    left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
+    return left, top, min(left + width, image.width), min(top + height, image.height)
+
+
+def _resize(image: Image.Image, size: int, box: Box) -> Image.Image:
+    return image.resize((size, size), Image.Resampling.BILINEAR, box)
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
