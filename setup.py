@@ -1,4 +1,4 @@
-"""Lists the packages. `configs/` ships inside `gatework`, where its name can clash with no other."""
+"""Lists the packages. `configs/` ships inside `gatework`, where its name clashes with no other."""
 
 from setuptools import find_namespace_packages, find_packages, setup
 

@@ -1,6 +1,7 @@
 """Saves and restores training state. Orbax's v1 API is still moving, so only this file uses it."""
 
 import contextlib
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +27,9 @@ class Checkpoints:
             raise self._none_yet()
         keep = ocp.training.preservation_policies
         best = keep.BestN(
-            get_metric_fn=lambda metrics: metrics["score"], n=1, keep_checkpoints_without_metrics=False
+            get_metric_fn=lambda metrics: metrics["score"],
+            n=1,
+            keep_checkpoints_without_metrics=False,
         )
         self._orbax = ocp.training.Checkpointer(
             self._directory,
@@ -61,16 +64,14 @@ class Checkpoints:
         """Whether a new checkpoint with this score would be the best; the later one wins a tie."""
         return all(score >= saved for saved, _ in self._scores())
 
-    def save(
-        self, step: int, state: dict[str, Any], result: Metrics, score: float | None
-    ) -> None:
+    def save(self, step: int, state: dict[str, Any], result: Metrics, score: float | None) -> None:
         """Starts to save `state` in the background, each of its items loadable alone.
 
         `state` may be donated once this returns. Older checkpoints go once the new one is whole.
         """
         self._orbax.save_checkpointables_async(
             step,
-            state,
+            dict(state),  # Orbax adds the metrics to the dict that it is given.
             force=True,
             metrics=None if score is None else {"score": score},
             custom_metadata={"result": result},
@@ -96,7 +97,10 @@ class Checkpoints:
     def saved_params(self, step: int) -> Params:
         """The shape and dtype of each saved parameter."""
         with self._reading(step):
-            return self._orbax.checkpointables_metadata(step).metadata["params"]
+            params = self._orbax.checkpointables_metadata(step).metadata["params"]
+            if not jax.tree.leaves(params):
+                raise FileNotFoundError("its arrays are missing")
+            return params
 
     def _scores(self) -> list[tuple[float, int]]:
         return [(c.metrics["score"], c.step) for c in self._orbax.checkpoints if c.metrics]
@@ -109,9 +113,10 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+            cause = textwrap.shorten(str(error), 200)
             raise ValueError(
-                f"Cannot read {self._directory / str(step)}, which may be damaged "
-                f"({str(error).partition(chr(10))[0][:200]}). Move it away to use another."
+                f"Cannot read {self._directory / str(step)}, which may be damaged ({cause}). "
+                "Move it away to use another."
             ) from error
 
 

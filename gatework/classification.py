@@ -81,7 +81,7 @@ def metrics(labels: np.ndarray, predictions: np.ndarray, classes: Sequence[str])
         "accuracy": float(right.sum() / len(labels)),
         "macro_f1": float(np.mean(2 * right[occurs] / (actual + predicted)[occurs])),
         "examples": len(labels),
-        "recall": {classes[i]: float(right[i] / actual[i]) for i in np.flatnonzero(actual)},
+        "recall": {classes[i]: float(right[i] / actual[i]) for i in range(count) if actual[i]},
     }
     if count <= MAX_CONFUSION_CLASSES:
         cells = np.bincount(labels.astype(np.int64) * count + predictions, minlength=count**2)

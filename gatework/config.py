@@ -106,7 +106,9 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
         section = config[section_key] if section_key else config
         kind = section.get_type(field)
         try:
-            section[field] = _literal(value) if isinstance(value, str) and kind is not str else value
+            section[field] = (
+                _literal(value) if isinstance(value, str) and kind is not str else value
+            )
         except TypeError:
             raise ValueError(f"{key} is {value!r}; use a value of type {kind.__name__}.") from None
 
@@ -198,6 +200,8 @@ def check(config: ConfigDict, task_rules: Mapping[str, Rule]) -> None:
             raise ValueError(f"The config's key {key!r} is unknown.{suggest(key, rules)}")
     for key, rule in rules.items():
         if key not in values:
-            raise ValueError(f"The config lacks {key}; start from a bundled one with `config.load`.")
+            raise ValueError(
+                f"The config lacks {key}; start from a bundled one with `config.load`."
+            )
         if not rule.accepts(values[key]):
             raise ValueError(f"{key} is {values[key]!r}; use {rule.wording}.")

@@ -19,7 +19,9 @@ class Reporter:
         path = workdir / METRICS
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         # A line without its end is what a killed run was in the middle of.
-        kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= start]
+        kept = [
+            line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= start
+        ]
         replace_file(path, b"".join(kept))
         self._rows = path.open("a")
         self._board = tensorboardX.SummaryWriter(str(workdir / TENSORBOARD), purge_step=start + 1)

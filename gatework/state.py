@@ -1,7 +1,6 @@
 """The training state, and the jitted step that advances it."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,8 +44,10 @@ class Stepper:
             transform_non_params=lambda count: meshes.placed(count, everywhere),
         )
         self.abstract = {"params": params, "opt_state": opt_state}
-        self.step: Callable[..., tuple[State, Metrics]] = jax.jit(
-            self._step, out_shardings=(meshes.shardings(self.abstract), everywhere), donate_argnums=0
+        self.step = jax.jit(
+            self._step,
+            out_shardings=(meshes.shardings(self.abstract), everywhere),
+            donate_argnums=0,
         )
 
     def initial_state(self, from_workdir: str) -> State:

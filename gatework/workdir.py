@@ -79,7 +79,9 @@ def read(workdir: PathLike) -> Run:
     """Opens a workdir. Nothing in it is run as code."""
     path = absolute(workdir)
     if not (path / MANIFEST).exists():
-        raise ValueError(f"{path} is not a workdir: it has no {MANIFEST}. `gatework train` makes one.")
+        raise ValueError(
+            f"{path} is not a workdir: it has no {MANIFEST}. `gatework train` makes one."
+        )
     try:
         manifest = json.loads((path / MANIFEST).read_text())
         if manifest["format"] != FORMAT:

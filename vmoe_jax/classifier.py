@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import grain
 import jax
@@ -25,7 +25,7 @@ from vmoe_jax.data.batches import Batch, framed_batches
 from vmoe_jax.data.photos import Photo
 from vmoe_jax.data.transforms import Framing
 from vmoe_jax.experts.sharding import partition_specs
-from vmoe_jax.vit import VMoE
+from vmoe_jax.vit import Output, VMoE
 
 _DIAL = ("capacity_factor", "k", "batch_priority")
 
@@ -71,7 +71,7 @@ class Classifier:
         if self.mixup:
             images, targets = mix_within_groups(mixup_key, images, targets, self.mixup, group)
         rngs = {"routing": routing_key, "dropout": dropout_key}
-        logits, _, aux = self.network.apply({"params": params}, images, train=True, rngs=rngs)
+        logits, _, aux = _apply(self.network, params, images, train=True, rngs=rngs)
         metrics = {"accuracy": (logits.argmax(-1) == batch.labels).mean()}
         if len(aux.dropped):
             metrics |= {"balance_loss": aux.loss, "dropped": aux.dropped.mean()}
@@ -110,7 +110,9 @@ class Classifier:
         for batch in prefetch(batches.__getitem__, range(len(batches)), self.mesh):
             predictions, probabilities, _ = jax.device_get(_classify(network, params, batch))
             # `remaining` comes last: `zip` must not draw from it once the batch has run out.
-            for index, probability, photo in zip(predictions, probabilities, remaining, strict=False):
+            for index, probability, photo in zip(
+                predictions, probabilities, remaining, strict=False
+            ):
                 file = {"file": os.fspath(photo)} if isinstance(photo, str | os.PathLike) else {}
                 yield {**file, "label": self.classes[index], "probability": float(probability)}
 
@@ -132,6 +134,10 @@ def mix_within_groups(
     return mix(images), mix(targets)
 
 
+def _apply(network: VMoE, params: Params, images: jax.Array, **options: Any) -> Output:
+    return cast(Output, network.apply({"params": params}, images, **options))
+
+
 def _scaled(pixels: Any) -> jax.Array:
     return pixels.astype(jnp.float32) / 127.5 - 1
 
@@ -139,6 +145,6 @@ def _scaled(pixels: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _classify(network: VMoE, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
     """Each image's most likely class, the probability of that, and the loss on its label."""
-    logits = network.apply({"params": params}, _scaled(batch.images), mask=batch.mask).logits
+    logits = _apply(network, params, _scaled(batch.images), mask=batch.mask).logits
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
     return logits.argmax(-1), jax.nn.softmax(logits).max(-1), losses

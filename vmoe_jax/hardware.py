@@ -16,15 +16,23 @@ def matmul_dtype(dtype: DTypeLike | None) -> DTypeLike:
 
 def attention_kernel(kernel: str | None, dtype: DTypeLike, head_width: int) -> str:
     """`kernel`, or else the fastest attention that this hardware can run."""
-    if kernel is not None:
+    if kernel not in (None, "cudnn"):
         return one_of("attention", kernel, ("cpu", "cudnn", "xla"))
-    if jax.default_backend() == "cpu":
-        return "cpu"
-    device = jax.local_devices()[0]
-    # cuDNN's fused attention needs Ampere or later, which rules out Colab's T4.
-    has_cudnn = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
     fits = jnp.dtype(dtype).itemsize == 2 and head_width % 8 == 0 and head_width <= 128
-    return "cudnn" if has_cudnn and fits else "xla"
+    if fits and _has_fused_attention():
+        return "cudnn"
+    if kernel == "cudnn":
+        raise ValueError(
+            "attention is 'cudnn', which needs an NVIDIA GPU from Ampere on, a 16-bit dtype and a "
+            f"head width that is a multiple of 8 up to 128 (here {head_width}); use 'xla'."
+        )
+    return "cpu" if jax.default_backend() == "cpu" else "xla"
+
+
+def _has_fused_attention() -> bool:
+    device = jax.local_devices()[0]
+    # cuDNN's needs Ampere or later, which rules out Colab's T4.
+    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
 def expert_layout(layout: str | None) -> str:

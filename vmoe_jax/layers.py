@@ -74,8 +74,10 @@ def to_patches(images: jax.Array, size: int) -> jax.Array:
     batch, height, width, channels = images.shape
     rows, columns = height // size, width // size
     images = images[:, : rows * size, : columns * size]
-    patches = images.reshape(batch, rows, size, columns, size * channels).swapaxes(2, 3)
-    return patches.reshape(batch, rows * columns, -1)
+    # One axis at a time, which is all that JAX can follow on a mesh with Explicit axes.
+    strips = images.reshape(batch, rows * size, -1).reshape(batch, rows, size, -1)
+    patches = strips.reshape(batch, rows, size, columns, size * channels).swapaxes(2, 3)
+    return patches.reshape(batch, rows, columns, -1).reshape(batch, rows * columns, -1)
 
 
 class PositionEmbedding(nn.Module):

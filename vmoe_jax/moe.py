@@ -179,7 +179,7 @@ class MoE(nn.Module):
             groups = math.ceil(per_device / group_size) + (0 if aligned else 1)
             capacity = int(routing.expert_capacity(group_size, self.num_experts, self.k, factor))
             max_queue = min(groups * capacity, per_device)
-        weights = jax.tree.map(lambda leaf: leaf.astype(dtype), weights)
+        weights = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), weights)
         outputs = self._run_experts(mesh, weights, routed, max_queue)
         return outputs.reshape(tokens.shape).astype(tokens.dtype), aux
 

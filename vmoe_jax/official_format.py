@@ -96,7 +96,9 @@ def _check_tiling(leaf: _Leaf, name: str) -> None:
 def _fill(array: np.ndarray, leaf: _Leaf, shard: int, pieces: list[Any]) -> None:
     expected = {box for box, home in zip(leaf.boxes, leaf.shards, strict=True) if home == shard}
     if {box for _, box in pieces} != expected:
-        raise ValueError(f"it does not hold the pieces that the index lists for a {leaf.shape} array")
+        raise ValueError(
+            f"it does not hold the pieces that the index lists for a {leaf.shape} array"
+        )
     for chunks, box in pieces:
         extents = [stop - start for start, stop in box]
         array[tuple(slice(*span) for span in box)] = np.concatenate(chunks).reshape(extents)

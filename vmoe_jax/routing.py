@@ -26,7 +26,9 @@ class Routes(NamedTuple):
     kept: jax.Array
 
 
-def expert_capacity(tokens: int | np.ndarray, num_experts: int, k: int, factor: float) -> np.ndarray:
+def expert_capacity(
+    tokens: int | np.ndarray, num_experts: int, k: int, factor: float
+) -> np.ndarray:
     """Slots of one expert in a group of `tokens`, rounded up to a multiple of 4 as officially."""
     slots = np.ceil(np.asarray(tokens) * k * factor / num_experts)
     # A token picks an expert at most once, so slots beyond `tokens` could never fill.
@@ -85,7 +87,7 @@ def _queue_places(experts: jax.Array, priority: jax.Array | None) -> jax.Array:
     """How many choices stand ahead of each of `experts [G, S, K]` in its expert's queue."""
     groups, group_size, k = experts.shape
     # Every first choice is served before any second choice.
-    keys = [(experts * k + jnp.arange(k)).reshape(groups, -1)]  # [G, S * K]
+    keys = [(experts * k + jnp.arange(k)[None, None]).reshape(groups, -1)]  # [G, S * K]
     if priority is not None:
         keys.append(jnp.repeat(-priority, k, axis=1))
     position = lax.broadcasted_iota(jnp.int32, keys[0].shape, 1)

@@ -154,7 +154,9 @@ class VMoE(nn.Module):
             features = tokens.mean(1)  # With a class token, the encoder returns no other.
         if self.pre_logits:
             features = jnp.tanh(nn.Dense(self.pre_logits, name="pre_logits")(features))
-        logits = nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(features)
+        logits = nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(
+            features
+        )
         return Output(logits, features, aux)
 
     @nn.nowrap
@@ -183,7 +185,9 @@ class VMoE(nn.Module):
         block = functools.partial(
             nn.remat(_Block) if self.remat else _Block,
             attention=functools.partial(layers.Attention, self.num_heads, dtype, self.attention),
-            mlp=functools.partial(layers.Mlp, self.mlp_dim, dtype, self.activation, self.dropout_rate),
+            mlp=functools.partial(
+                layers.Mlp, self.mlp_dim, dtype, self.activation, self.dropout_rate
+            ),
             dropout_rate=self.dropout_rate,
             train=train,
         )
@@ -269,4 +273,6 @@ class _Encoder(nn.Module):
             if aux is not None:
                 auxes.append(aux)
         stacked = Aux(*(jnp.array([aux[i] for aux in auxes]) for i in range(len(Aux._fields))))
-        return layers.LayerNorm(name="encoder_norm")(tokens), stacked._replace(loss=stacked.loss.sum())
+        return layers.LayerNorm(name="encoder_norm")(tokens), stacked._replace(
+            loss=stacked.loss.sum()
+        )

@@ -39,7 +39,7 @@ def get_config() -> ConfigDict:
     config.model.num_heads = placeholder(int)
     config.model.patch_size = 8
     config.model.placement = "every-2"  # every-N, last-N, block numbers such as "1,3", or dense.
-    config.model.pooling = "token"  # Or mean, or attention.
+    config.model.pooling = "mean"  # Or token, or attention.
     config.model.pre_logits = placeholder(int)  # Width of a tanh layer before the head.
     config.model.num_experts = 8
     config.model.k = 2

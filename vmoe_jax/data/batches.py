@@ -69,7 +69,9 @@ class ImageBatches:
         if "train" in splits:
             # Each epoch is a new permutation, and a batch may span two of them.
             stream = splits["train"].seed(seed).shuffle().repeat()
-            stream = stream.random_map(lambda example, rng: (augmentation(example[0], rng), example[1]))
+            stream = stream.random_map(
+                lambda example, rng: (augmentation(example[0], rng), example[1])
+            )
             self._train = stream.batch(batch_size, batch_fn=lambda rows: collate(rows, batch_size))
 
     def train_batch(self, index: int) -> Batch:

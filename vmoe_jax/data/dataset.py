@@ -140,7 +140,7 @@ def _survey(examples: Sequence[Example], *, decode: bool) -> _Survey:
             if isinstance(photo, np.ndarray):
                 contents = photo.tobytes()
             else:
-                photo = photos.read(photo) if isinstance(photo, str) else photo
+                photo = photo if isinstance(photo, photos.Encoded) else photos.read(photo)
                 contents = photo.contents
                 if decode:
                     photos.decode(photo, channels=3, min_side=1)

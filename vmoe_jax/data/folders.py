@@ -14,9 +14,7 @@ _SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
 
 def read_folders(root: epath.Path) -> Source:
     """Reads `root/CLASS/...` or `root/SPLIT/CLASS/...`."""
-    folders = [entry for entry in _entries(root) if not _is_image(entry) and entry.is_dir()]
-    # A folder called "train" with no folders in it is a class: it holds pictures of trains.
-    named = [folder for folder in folders if split_name(folder.name) and _holds_folders(folder)]
+    named = _split_folders(root)
     if not named:
         return Source({"train": _read_classes(root, complete=True)})
 
@@ -33,7 +31,7 @@ def read_folders(root: epath.Path) -> Source:
 
 def holds_images(root: epath.Path) -> bool:
     """Whether any folder in `root` has an image file somewhere under it."""
-    return any(entry.is_dir() and _walk(entry, []) for entry in _entries(root))
+    return any(_walk(folder, []) for folder in _subfolders(root))
 
 
 def find_images(paths: Sequence[str]) -> list[str]:
@@ -52,6 +50,24 @@ def find_images(paths: Sequence[str]) -> list[str]:
     return found
 
 
+def _split_folders(root: epath.Path) -> list[epath.Path]:
+    """The folders of `root` that are splits. One called "train" may also be a class of trains."""
+    folders = _subfolders(root)
+    named = [folder for folder in folders if split_name(folder.name)]
+    if len(named) < len(folders):
+        named = [folder for folder in named if not any(map(_is_image, _entries(folder)))]
+    elif named and not any(map(_subfolders, named)):
+        raise _no_classes(named[-1])
+    return [folder for folder in named if _subfolders(folder)]
+
+
+def _no_classes(root: epath.Path) -> ValueError:
+    return ValueError(
+        f"{root} holds no class folders with images; put each image in a folder named after its "
+        f"class, such as {root / 'cat' / 'photo.jpg'}."
+    )
+
+
 def _read_classes(root: epath.Path, *, complete: bool) -> Split:
     """With `complete`, a class without images is an error: nothing could be learned of it."""
     examples: list[tuple[str, int]] = []
@@ -67,10 +83,7 @@ def _read_classes(root: epath.Path, *, complete: bool) -> Split:
         elif complete:
             raise ValueError(f"The class folder {entry} holds no images; fill or remove it.")
     if not examples:
-        raise ValueError(
-            f"{root} holds no class folders with images; put each image in a folder named after "
-            f"its class, such as {root / 'cat' / 'photo.jpg'}."
-        )
+        raise _no_classes(root)
     report_skipped("file(s) that are not images", stray)
     report_skipped("image(s) outside any class folder", loose)
     return Split(examples, classes)
@@ -98,5 +111,5 @@ def _is_image(path: epath.Path) -> bool:
     return path.name.lower().endswith(SUFFIXES)
 
 
-def _holds_folders(folder: epath.Path) -> bool:
-    return any(not _is_image(entry) and entry.is_dir() for entry in _entries(folder))
+def _subfolders(folder: epath.Path) -> list[epath.Path]:
+    return [entry for entry in _entries(folder) if not _is_image(entry) and entry.is_dir()]

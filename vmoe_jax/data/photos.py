@@ -89,10 +89,11 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 
 def _plain(image: Image.Image, channels: int) -> Image.Image:
     # Pillow's own conversion of deep pixels clips at 255, which turns most of them white.
-    if image.mode.startswith("I"):
-        image = Image.fromarray(to_uint8(np.asarray(image).clip(0, 65535).astype(np.uint16)))
-    elif image.mode == "F":
-        image = Image.fromarray(to_uint8(np.asarray(image)))
+    if image.mode.startswith(("I", "F")):
+        pixels = np.asarray(image)
+        # Mode I has 32 bits, but is how Pillow opens a 16-bit PGM.
+        is_16_bit = image.mode == "I" and pixels.min() >= 0 and 255 < pixels.max() < 2**16
+        image = Image.fromarray(to_uint8(pixels.astype(np.uint16) if is_16_bit else pixels))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vmoe_jax.data.photos import Photo
+import numpy as np
 
-Example = tuple[Photo, int]  # An image, and an index into its split's classes.
+from vmoe_jax.data.photos import Encoded
+
+# An image, as a path, as bytes or as pixels; and an index into its split's classes.
+Example = tuple[str | Encoded | np.ndarray, int]
 
 
 class Split(NamedTuple):

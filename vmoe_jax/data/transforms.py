@@ -64,11 +64,15 @@ class Augmentation:
         """uint8 pixels `[size, size, channels]`."""
         size = self.framing.size
         if self.min_area < 1:
-            image = photos.decode(photo, self.framing.channels, math.ceil(size / self.min_area**0.5))
+            image = photos.decode(
+                photo, self.framing.channels, math.ceil(size / self.min_area**0.5)
+            )
             image = _resize(image, size, _random_box(image, self.min_area, rng))
         else:
             image = self.framing.frame(photo)
-        pixels = _pixels(randaugment(image, rng, self.randaugment_layers, self.randaugment_magnitude))
+        pixels = _pixels(
+            randaugment(image, rng, self.randaugment_layers, self.randaugment_magnitude)
+        )
         if self.shift:
             for axis, offset in enumerate(rng.integers(-self.shift, self.shift + 1, 2).tolist()):
                 pixels = pixels.take(np.arange(offset, offset + size), axis, mode="clip")

@@ -110,7 +110,8 @@ def _later_rounds_backward(
 
     zeros = jax.tree.map(jnp.zeros_like, inputs)
     d_weights, d_tokens, d_gates = lax.fori_loop(1, rounds, add_round, zeros)
-    return None, d_output, d_weights, Routed(d_tokens, None, d_gates, None), None
+    d_routed = Routed._make([d_tokens, None, d_gates, None])
+    return None, d_output, d_weights, d_routed, None
 
 
 # JAX cannot differentiate a loop of data-dependent length in reverse, so the backward pass runs

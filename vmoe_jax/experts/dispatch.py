@@ -4,6 +4,8 @@ Axes: N tokens, K choices of a token, D model width, E experts, R slots.
 A token's k-th choice is numbered `n * K + k`. An index past the end means "none" and reads zeros.
 """
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -57,7 +59,7 @@ class Seating(NamedTuple):
 def form_queues(experts: jax.Array, num_experts: int) -> Queues:
     """Sorts the choices `experts [N, K]` by expert."""
     choices = jnp.argsort(experts.ravel())
-    lengths = (experts.reshape(-1, 1) == jnp.arange(num_experts)).sum(0)
+    lengths = jax.nn.one_hot(experts.ravel(), num_experts, dtype=jnp.int32).sum(0)
     positions = jnp.argsort(choices).reshape(experts.shape)
     return Queues(choices, positions, jnp.cumsum(lengths) - lengths, lengths)
 
@@ -75,12 +77,19 @@ def dispatch(routed: Routed, seating: Seating) -> tuple[jax.Array, jax.Array | N
 def combine(rows: jax.Array, gates: jax.Array, seating: Seating) -> jax.Array:
     """Each token's gate-weighted sum `[N, D]` of the experts' outputs `rows [R, D]`."""
     outputs = _gather(rows, seating.slots, seating.choices[:, None])  # [N, K, D]
-    return sum(gates[:, k, None] * outputs[:, k].astype(gates.dtype) for k in range(gates.shape[1]))
+    return _add(
+        gates[:, k, None] * outputs[:, k].astype(gates.dtype) for k in range(gates.shape[1])
+    )
 
 
 def take_rows(rows: jax.Array, index: jax.Array) -> jax.Array:
     """`rows[index]`, with zeros where the index is past the end."""
     return jnp.take(rows, index, axis=0, mode="fill", fill_value=0)
+
+
+def _add(terms: Iterable[jax.Array]) -> jax.Array:
+    # Term by term, the sum fuses with the gathers; a reduction over K would store them first.
+    return functools.reduce(jnp.add, terms)
 
 
 @jax.custom_vjp
@@ -101,7 +110,7 @@ def _gather_forward(
 
 def _gather_backward(readers: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
     cotangent = cotangent.reshape(-1, cotangent.shape[-1])
-    return sum(take_rows(cotangent, column) for column in readers.T), None, None
+    return _add(take_rows(cotangent, column) for column in readers.T), None, None
 
 
 _gather.defvjp(_gather_forward, _gather_backward)

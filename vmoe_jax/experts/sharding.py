@@ -72,7 +72,8 @@ def with_auto_axes(
         out_sharding=(NamedSharding(abstract, like_tokens.spec), NamedSharding(abstract, P())),
     )
     with jax.sharding.use_abstract_mesh(abstract):
-        return run(tokens, *operands)
+        # An abstract mesh has no devices, so even an eager call has to take them from `tokens`.
+        return jax.jit(run)(tokens, *operands)
 
 
 def on_each_device(
@@ -95,7 +96,11 @@ def on_each_device(
     dropped = jnp.pad(routed.experts, ((0, extra), (0, 0)), constant_values=len(weights.up.kernel))
     routed = jax.tree.map(lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)), routed)
     sharded = jax.shard_map(
-        run_here, mesh=mesh, in_specs=(P(expert_axis), P(axes)), out_specs=P(axes), axis_names={*axes}
+        run_here,
+        mesh=mesh,
+        in_specs=(P(expert_axis), P(axes)),
+        out_specs=P(axes),
+        axis_names={*axes},
     )
     return sharded(weights, routed._replace(experts=dropped))[:count]
 

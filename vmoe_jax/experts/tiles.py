@@ -121,7 +121,9 @@ def _backward(mlp: ExpertMlp, tile: int, saved: Any, d_outputs: jax.Array) -> An
             finish = functools.partial(mlp.finish, seeds=tile_seeds)
             d_down, d_hidden = jax.vjp(finish, down, hidden)[1](d_output)
             d_up, d_tile = jax.vjp(Linear.__call__, up, tile_rows)[1](d_hidden)
-            return _write(d_rows, d_tile, start), jax.tree.map(jnp.add, d_own, Weights(d_up, d_down))
+            return _write(d_rows, d_tile, start), jax.tree.map(
+                jnp.add, d_own, Weights(d_up, d_down)
+            )
 
         zeros = jax.tree.map(jnp.zeros_like, own)
         d_rows, d_own = _for_tiles(queues, expert, tile, run_tile, (d_rows, zeros))
