@@ -5,7 +5,7 @@
 The paths are checkouts of google-research/vmoe and google-research/vision_transformer. Their model
 code needs `cachetools` beside this package's own dependencies. A Markdown table goes to stdout.
 
-Contenders take turns, and each one's median time counts. Before any timing, our outputs are held
+Contenders take turns in shuffled order, and each one's median time counts. Before any timing, our outputs are held
 against the official model's with a float32 dispatch. Peak memory is XLA's own figure for the
 compiled program: arguments, outputs and temporaries.
 """
@@ -14,6 +14,7 @@ import argparse
 import importlib
 import logging
 import os
+import random
 import statistics
 import sys
 import time
@@ -27,7 +28,7 @@ import optax
 import vmoe_jax
 from vmoe_jax.vit import expert_blocks
 
-CLASSES, EXPERTS, K, GROUP_IMAGES = 1000, 8, 2, 8
+CLASSES, K = 1000, 2
 SIZE = vmoe_jax.SIZES["S"]
 
 # (params, images, train) -> (logits, balance loss)
@@ -44,12 +45,17 @@ class Workload(NamedTuple):
     images: int
     capacity_factor: float
     gradient: bool
+    experts: int = 8
+    group_images: int = 8
 
 
 WORKLOADS = {
     "S/32 inference": Workload(8, "last-2", 32, 224, 32, 4.0, gradient=False),
     "S/32 training": Workload(8, "last-2", 32, 224, 32, 1.05, gradient=True),
     "384 px training": Workload(4, "every-2", 16, 384, 8, 1.5, gradient=True),
+    # No setting was tuned on these.
+    "One image": Workload(8, "last-2", 32, 224, 1, 4.0, gradient=False, group_images=1),
+    "32 experts": Workload(8, "every-2", 16, 176, 24, 2.0, gradient=False, experts=32),
 }
 
 
@@ -61,11 +67,11 @@ def our_model(work: Workload, capacity_factor: float | None, dtype: str) -> vmoe
         **{**SIZE, "depth": work.depth},
         placement=work.placement,
         pre_logits=SIZE["width"],
-        num_experts=EXPERTS,
+        num_experts=work.experts,
         k=K,
         capacity_factor=capacity_factor,
         batch_priority=False,
-        group_images=GROUP_IMAGES,
+        group_images=work.group_images,
         dtype=dtype,
     )
 
@@ -96,8 +102,8 @@ def official(work: Workload, dispatcher: str, bfloat16: bool) -> Forward:
     }
     moe = {
         "layers": expert_blocks(work.placement, work.depth),
-        "num_experts": EXPERTS,
-        "group_size": GROUP_IMAGES * ((work.image_size // work.patch_size) ** 2 + 1),
+        "num_experts": work.experts,
+        "group_size": work.group_images * ((work.image_size // work.patch_size) ** 2 + 1),
         "router": router,
     }
     encoder = {"num_layers": work.depth, "mlp_dim": SIZE["mlp_dim"], "num_heads": SIZE["num_heads"]}
@@ -163,13 +169,18 @@ def race(name: str, work: Workload, dtype: str, repeats: int) -> None:
         "official, indices": official(work, "indices", True),
         "official, indices in float32": official(work, "indices", False),
     }
-    compiled = {
-        contender: program(forward, work.gradient, train=work.gradient).lower(*inputs).compile()
-        for contender, forward in contenders.items()
-    }
+    compiled, compile_seconds = {}, {}
+    for contender, forward in contenders.items():
+        jax.clear_caches()
+        start = time.perf_counter()
+        compiled[contender] = (
+            program(forward, work.gradient, work.gradient).lower(*inputs).compile()
+        )
+        compile_seconds[contender] = time.perf_counter() - start
     times: dict[str, list[float]] = {contender: [] for contender in compiled}
-    for _ in range(1 + repeats):
-        for contender, run in compiled.items():
+    for turn in range(1 + repeats):
+        # What ran before decides how much freed memory the allocator still holds.
+        for contender, run in random.Random(turn).sample(list(compiled.items()), len(compiled)):
             start = time.perf_counter()
             jax.block_until_ready(run(*inputs))
             times[contender].append(time.perf_counter() - start)
@@ -181,7 +192,7 @@ def race(name: str, work: Workload, dtype: str, repeats: int) -> None:
         peak += memory.temp_size_in_bytes
         ratio = seconds[contender] / seconds["vmoe_jax"]
         cells = f"{seconds[contender] * 1e3:.0f} | {ratio:.2f} | {peak / 1e6:.0f}"
-        print(f"| {name} | {contender} | {cells} |", flush=True)
+        print(f"| {name} | {contender} | {cells} | {compile_seconds[contender]:.1f} |", flush=True)
 
 
 def main() -> None:
@@ -191,13 +202,13 @@ def main() -> None:
     parser.add_argument("--vision-transformer", required=True, help="checkout of its dependency")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
     parser.add_argument("--dtype", default="float32", help="of our matmuls")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
     sys.path[:0] = [args.vmoe, args.vision_transformer]
     logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of each rounded capacity.
 
     print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print("| Workload | Model | ms | Time over ours | Peak MB |\n|---|---|---|---|---|")
+    print("| Workload | Model | ms | Time over ours | Peak MB | Compile s |\n" + "|---" * 6 + "|")
     for name in args.workload or WORKLOADS:
         race(name, WORKLOADS[name], args.dtype, args.repeats)
 

@@ -1,6 +1,7 @@
 """Reports a training run's metrics: to a progress bar, `metrics.jsonl` and TensorBoard."""
 
 import json
+import sys
 
 import tensorboardX
 import tqdm
@@ -25,7 +26,8 @@ class Reporter:
         replace_file(path, b"".join(kept))
         self._rows = path.open("a")
         self._board = tensorboardX.SummaryWriter(str(workdir / TENSORBOARD), purge_step=start + 1)
-        self._bar = tqdm.tqdm(initial=start, total=steps, unit="step", mininterval=1)
+        pause = 0.5 if sys.stderr.isatty() else 10  # A log file keeps every redraw.
+        self._bar = tqdm.tqdm(initial=start, total=steps, unit="step", mininterval=pause)
         self._shown: dict[str, float] = {}
 
     def __enter__(self) -> "Reporter":

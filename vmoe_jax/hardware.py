@@ -35,11 +35,11 @@ def _has_fused_attention() -> bool:
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
-def expert_layout(layout: str | None) -> str:
-    """`layout`, or else tiles on a CPU and buffers on an accelerator."""
+def expert_layout(layout: str | None, *, buffers_fill: bool) -> str:
+    """`layout`, or else tiles where a CPU would spend its time on empty slots of the buffers."""
     if layout is not None:
         return one_of("layout", layout, ("tiles", "buffers"))
-    return "tiles" if jax.default_backend() == "cpu" else "buffers"
+    return "tiles" if jax.default_backend() == "cpu" and not buffers_fill else "buffers"
 
 
 def one_of(field: str, value: str, choices: Collection[str]) -> str:

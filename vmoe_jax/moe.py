@@ -68,8 +68,8 @@ class MoE(nn.Module):
         activation: the experts' nonlinearity.
         dtype: of the experts' matmuls. None means float32 on a CPU, else bfloat16. Routing is
             always float32.
-        layout: "tiles" or "buffers" (see `vmoe_jax.experts`). None picks by hardware. Experts
-            that span devices always use buffers.
+        layout: "tiles" or "buffers" (see `vmoe_jax.experts`). None picks by hardware and
+            capacity. Experts that span devices always use buffers.
         mesh: devices to split tokens and experts over. None takes the mesh of the input, if any.
         expert_axis: the axis of the mesh along which experts are split.
     """
@@ -229,8 +229,9 @@ class MoE(nn.Module):
     ) -> jax.Array:
         mlp = ExpertMlp(self.activation, self.dropout_rate)
         axis = self.expert_axis if self._expert_devices(mesh) > 1 else None
-        tiled = hardware.expert_layout(self.layout) == "tiles" and max_queue > buffers.FREE_ROWS
-        if tiled and axis is None:
+        mean_queue = routed.experts.size / (sharding.device_count(mesh) * self.num_experts)
+        fill = max_queue <= buffers.round_slots(mean_queue)
+        if hardware.expert_layout(self.layout, buffers_fill=fill) == "tiles" and axis is None:
             run = functools.partial(tiles.run_tiles, mlp, max_queue=max_queue)
         else:
             run = functools.partial(buffers.run_buffers, mlp, max_queue=max_queue, expert_axis=axis)

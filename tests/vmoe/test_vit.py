@@ -169,7 +169,7 @@ def test_accelerator_defaults(monkeypatch, backend, version, capability, dtype, 
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     assert hardware.attention_kernel(None, dtype, head_width) == kernel
     assert hardware.matmul_dtype(None) == jnp.bfloat16
-    assert hardware.expert_layout(None) == "buffers"
+    assert hardware.expert_layout(None, buffers_fill=False) == "buffers"
 
 
 def test_placements():

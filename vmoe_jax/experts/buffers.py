@@ -20,10 +20,15 @@ from vmoe_jax.experts.dispatch import Queues, Routed, Seating, combine, dispatch
 from vmoe_jax.experts.mlp import ExpertMlp, Weights
 
 # With this few rows an expert's time goes into reading its weights, so empty slots are free.
-FREE_ROWS = 64
+_FREE_ROWS = 64
 # Up to this multiple of an even share, empty slots cost less than a second round would.
 _ONE_ROUND_SLACK = 1.6
 _ROUND_SLACK = 1.25
+
+
+def round_slots(mean_queue: float) -> int:
+    """Slots per expert with which a round serves a fairly even router and wastes little."""
+    return max(8 * math.ceil(_ROUND_SLACK * mean_queue / 8), _FREE_ROWS)
 
 
 def run_buffers(
@@ -36,10 +41,10 @@ def run_buffers(
     num_experts = len(weights.up.kernel) * (lax.axis_size(expert_axis) if expert_axis else 1)
     queues = form_queues(routed.experts, num_experts)
     mean_queue = routed.experts.size / num_experts
-    if max_queue <= max(_ONE_ROUND_SLACK * mean_queue, FREE_ROWS):
+    slots = round_slots(mean_queue)
+    if max_queue <= max(_ONE_ROUND_SLACK * mean_queue, slots):
         return _run_round(mlp, max_queue, expert_axis, 0, weights, routed, queues)
 
-    slots = max(8 * math.ceil(_ROUND_SLACK * mean_queue / 8), FREE_ROWS)
     longest = queues.lengths.max()
     # Devices run their collectives in step, so all must make the same number of rounds.
     if mesh_axes := tuple(sorted(jax.typeof(longest).manual_axis_type.varying)):

@@ -43,7 +43,8 @@ class ExpertMlp(NamedTuple):
         `seeds [R, 2]` key the dropout. They travel with their rows, so a token's noise is the same
         whichever slot or device it lands in.
         """
-        hidden = self.activation(hidden)
+        # Autodiff would keep several arrays of the hidden layer's size for the activation alone.
+        hidden = jax.checkpoint(self.activation)(hidden)
         if seeds is None:
             return down(hidden)
         hidden_width, width = down.kernel.shape[-2:]
