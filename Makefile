@@ -9,7 +9,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/gatework eval --workdir=runs/demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -230,7 +230,8 @@ class MoE(nn.Module):
         mlp = ExpertMlp(self.activation, self.dropout_rate)
         axis = self.expert_axis if self._expert_devices(mesh) > 1 else None
         mean_queue = routed.experts.size / (sharding.device_count(mesh) * self.num_experts)
-        fill = max_queue <= buffers.round_slots(mean_queue)
+        # With under one token each, most experts are idle, and tiles do not read their weights.
+        fill = mean_queue >= 1 and max_queue <= buffers.round_slots(mean_queue)
         if hardware.expert_layout(self.layout, buffers_fill=fill) == "tiles" and axis is None:
             run = functools.partial(tiles.run_tiles, mlp, max_queue=max_queue)
         else:

@@ -12,16 +12,14 @@ from gatework.config import load
 
 
 def get_config() -> ConfigDict:
-    """About 17 epochs over 45,000 images."""
+    """About 14 epochs over 45,000 images."""
     config = load("vmoe/images")
     config.data.path = "tfds:cifar10"
     config.data.image_size = 32
     config.augment.min_area = 1.0
     config.augment.shift = 3
     config.augment.flip = True
-    config.model.size = "Micro"
     config.model.patch_size = 4
-    config.train.steps = 6000
-    config.train.batch_size = 128
-    config.train.eval_every = 500
+    config.train.steps = 10_000
+    config.train.eval_every = 1000
     return config
