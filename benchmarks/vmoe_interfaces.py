@@ -3,7 +3,7 @@
     python benchmarks/vmoe_interfaces.py --workdir=RUN --images=FOLDER
 
 A Markdown table goes to stdout: for one image and for all in the folder, the first call of
-`gatework.load(...).predict`, which compiles; a later call; and the whole `gatework predict` process.
+`gatework.load(...).predict`, which compiles; a later call; and a whole `gatework predict`.
 """
 
 import argparse

@@ -5,9 +5,9 @@
 The paths are checkouts of google-research/vmoe and google-research/vision_transformer. Their model
 code needs `cachetools` beside this package's own dependencies. A Markdown table goes to stdout.
 
-Contenders take turns in shuffled order, and each one's median time counts. Before any timing, our outputs are held
-against the official model's with a float32 dispatch. Peak memory is XLA's own figure for the
-compiled program: arguments, outputs and temporaries.
+Contenders take turns in shuffled order, and each one's median time counts. Before any timing, our
+outputs are held against the official model's with a float32 dispatch. Peak memory is XLA's own
+figure for the compiled program: arguments, outputs and temporaries.
 """
 
 import argparse

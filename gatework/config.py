@@ -7,6 +7,7 @@ import ast
 import difflib
 import json
 import math
+import os
 import pathlib
 import runpy
 import traceback
@@ -105,6 +106,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
         section_key, _, field = key.rpartition(".")
         section = config[section_key] if section_key else config
         kind = section.get_type(field)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         try:
             section[field] = (
                 _literal(value) if isinstance(value, str) and kind is not str else value

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import tensorboardX
 import tqdm
@@ -18,14 +19,16 @@ class Reporter:
 
     def __init__(self, workdir: epath.Path, start: int, steps: int) -> None:
         path = workdir / METRICS
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        # A line without its end is what a killed run was in the middle of.
-        kept = [
-            line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= start
-        ]
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        kept = [line + b"\n" for line in lines if _is_row_up_to(line, start)]
         replace_file(path, b"".join(kept))
         self._rows = path.open("a")
-        self._board = tensorboardX.SummaryWriter(str(workdir / TENSORBOARD), purge_step=start + 1)
+        self._board = tensorboardX.SummaryWriter(
+            str(workdir / TENSORBOARD),
+            purge_step=start + 1,
+            # Its own file name counts seconds, so a quick resume would overwrite the last file.
+            filename_suffix=f".{time.time_ns()}",
+        )
         pause = 0.5 if sys.stderr.isatty() else 10  # A log file keeps every redraw.
         self._bar = tqdm.tqdm(initial=start, total=steps, unit="step", mininterval=pause)
         self._shown: dict[str, float] = {}
@@ -51,3 +54,10 @@ class Reporter:
             self._board.add_scalar(name, value, step)
         self._shown |= {name: row[name] for name in _ON_THE_BAR if name in row}
         self._bar.set_postfix(self._shown, refresh=False)
+
+
+def _is_row_up_to(line: bytes, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] <= step
+    except json.JSONDecodeError:  # What a killed run was in the middle of writing.
+        return False

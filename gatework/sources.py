@@ -80,4 +80,5 @@ def _prepared_versions(folder: epath.Path, pattern: str) -> list[epath.Path]:
 
 
 def _build_command(name: str, root: object) -> str:
-    return f"tfds build {name} --file_format=array_record --data_dir={root}"
+    builder = f"tfds.builder({name!r}, data_dir='{root}', file_format='array_record')"
+    return f'python -c "import tensorflow_datasets as tfds; {builder}.download_and_prepare()"'

@@ -78,20 +78,25 @@ def absolute(path: PathLike) -> epath.Path:
 def read(workdir: PathLike) -> Run:
     """Opens a workdir. Nothing in it is run as code."""
     path = absolute(workdir)
+    manifest = _read_manifest(path)
+    assets = {name: (path / ASSETS / _base(name)).read_bytes() for name in manifest["assets"]}
+    data = DataRecord(assets, manifest["data_fingerprint"])
+    return Run(path, ConfigDict(manifest["config"]).lock(), data)
+
+
+def _read_manifest(path: epath.Path) -> dict[str, Any]:
     if not (path / MANIFEST).exists():
         raise ValueError(
             f"{path} is not a workdir: it has no {MANIFEST}. `gatework train` makes one."
         )
     try:
-        manifest = json.loads((path / MANIFEST).read_text())
+        manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError(
                 f"{path} has format {manifest['format']}, and this version reads format {FORMAT}; "
                 "upgrade gatework."
             )
-        assets = {name: (path / ASSETS / _base(name)).read_bytes() for name in manifest["assets"]}
-        data = DataRecord(assets, manifest["data_fingerprint"])
-        return Run(path, ConfigDict(manifest["config"]).lock(), data)
+        return {key: manifest[key] for key in ("config", "assets", "data_fingerprint")}
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path / MANIFEST} is damaged ({error!r}); restore it.") from error
 
@@ -101,7 +106,7 @@ def check_free(path: epath.Path) -> None:
     if path.exists() and not path.is_dir():
         raise ValueError(f"{path} is a file; give a folder as --workdir.")
     if (path / MANIFEST).exists():
-        read(path)
+        _read_manifest(path)
     elif taken := [name for name in (ASSETS, CHECKPOINTS, METRICS) if (path / name).exists()]:
         raise ValueError(
             f"{path} holds {', '.join(taken)} but no {MANIFEST}, so it is not a gatework workdir; "
@@ -118,10 +123,12 @@ def write(run: Run) -> None:
         "assets": sorted(run.data.assets),
         "environment": _environment(),
     }
-    (run.path / ASSETS).mkdir(parents=True, exist_ok=True)
+    # The manifest comes first: whatever a crash leaves here, it is then known to be ours.
+    run.path.mkdir(parents=True, exist_ok=True)
+    replace_file(run.path / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+    (run.path / ASSETS).mkdir(exist_ok=True)
     for name, contents in run.data.assets.items():
         replace_file(run.path / ASSETS / _base(name), contents)
-    replace_file(run.path / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
 
 
 def replace_file(path: epath.Path, contents: bytes) -> None:

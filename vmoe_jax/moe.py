@@ -116,6 +116,8 @@ class MoE(nn.Module):
         self._check_fields(mesh)
         chex.assert_shape(tokens, (..., None, None))
         chex.assert_type(tokens, float)
+        if not tokens.size:
+            raise ValueError(f"tokens has shape {tokens.shape}; pass at least one token.")
         if mask is None:
             mask = jnp.ones(tokens.shape[:-1], bool)
         else:

@@ -4,6 +4,7 @@ Axes: B images, T tokens, D model width, L blocks with experts, E experts.
 """
 
 import functools
+import numbers
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -206,7 +207,7 @@ class VMoE(nn.Module):
     def _check(self, images: jax.Array) -> None:
         hardware.one_of("pooling", self.pooling, ("token", "mean", "attention"))
         for field in ("patch_size", "depth", "width", "mlp_dim", "num_heads", "group_images"):
-            if not (isinstance(value := getattr(self, field), int) and value > 0):
+            if not (isinstance(value := getattr(self, field), numbers.Integral) and int(value) > 0):
                 raise ValueError(f"{field} is {value!r}; use a positive integer.")
         if not 0 <= self.dropout_rate < 1:
             raise ValueError(f"dropout_rate is {self.dropout_rate}; use at least 0 and under 1.")

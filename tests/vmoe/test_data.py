@@ -223,7 +223,7 @@ def test_tfds(tfds_dir, monkeypatch):
     assert_labels_are_the_colours(dataset)
     monkeypatch.setenv("TFDS_DATA_DIR", tfds_dir)
     assert read("tfds:colours:1.0.0").fingerprint == dataset.fingerprint
-    with pytest.raises(ValueError, match="tfds build cifar10 --file_format=array_record"):
+    with pytest.raises(ValueError, match=r"not prepared.*tfds.builder\('cifar10'"):
         read("tfds:cifar10")
 
 

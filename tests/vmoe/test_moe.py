@@ -170,9 +170,18 @@ def test_works_under_vmap_and_without_jit():
     assert_trees_close(mapped, moe.apply(variables, tokens)[0], 1e-5)
 
 
+def test_the_nnx_bridge():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError, reason="NNX fails with this jax")
+    moe, _, tokens = build((2, 5, 8))
+    bridged = nnx.bridge.ToNNX(moe, rngs=nnx.Rngs(0)).lazy_init(tokens)
+    variables = {"params": nnx.to_pure_dict(nnx.state(bridged, nnx.Param))}
+    assert_trees_close(bridged(tokens), apply(moe, variables, tokens), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
+        ({"shape": (0, 5, 8)}, "at least one token"),
         ({"k": 9}, "k is 9"),
         ({"k": 0}, "k is 0"),
         ({"capacity_factor": 0}, "capacity_factor is 0"),

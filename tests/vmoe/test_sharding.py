@@ -167,11 +167,21 @@ def test_inside_a_users_own_shard_map():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_initialises_and_runs_on_a_mesh_without_jit_or_placement(kind):
+def test_initialises_and_runs_on_a_mesh_without_jit(kind):
     moe, variables, tokens = layer_and_inputs((2, 5, 8))
-    sharded = moe.clone(mesh=make_mesh((2, 4), kind=kind))
+    sharded = moe.clone(mesh=(mesh := make_mesh((2, 4), kind=kind)))
     assert_trees_close(sharded.init(KEY, tokens), moe.init(KEY, tokens), 1e-6)
-    assert_trees_close(sharded.apply(variables, tokens), moe.apply(variables, tokens), 1e-5)
+    got = sharded.apply(place(variables, mesh), tokens)
+    assert_trees_close(got, jax.jit(moe.apply)(variables, tokens), 1e-5)
+
+
+@pytest.mark.parametrize("placed", ["nothing", "variables"])
+def test_an_explicit_mesh_with_inputs_that_are_not_on_it(placed):
+    moe, variables, tokens = layer_and_inputs((8, 5, 8))
+    want, mesh = training_pass(moe)(variables, tokens), make_mesh((2, 4), kind=AxisType.Explicit)
+    if placed == "variables":
+        variables = place(variables, mesh)
+    assert_trees_close(training_pass(moe.clone(mesh=mesh))(variables, tokens), want, 1e-4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from vmoe_jax.experts.dispatch import Routed
@@ -64,6 +64,14 @@ def with_auto_axes(
     """
     if not set(mesh.explicit_axes) & set(open_axes(mesh)):
         return function(mesh, tokens, *operands)
+    arrays = jax.tree.leaves((tokens, operands))
+    if jax.sharding.get_abstract_mesh().empty and all(
+        jax.typeof(x).sharding.mesh.empty for x in arrays
+    ):
+        # Nothing is on the mesh yet, so there is no sharding to preserve, and `jit` would learn of
+        # the devices from nowhere but our `shard_map`.
+        auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        return function(auto, tokens, *operands)
     like_tokens = NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
     tokens = jax.sharding.reshard(tokens, like_tokens)
     abstract = mesh.abstract_mesh
