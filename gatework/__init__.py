@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gatework import config
+
 if TYPE_CHECKING:
     from gatework.evaluation import evaluate
     from gatework.prediction import load
     from gatework.training import train
 
-__all__ = ["evaluate", "load", "train"]
+__all__ = ["config", "evaluate", "load", "train"]
 
 _HOMES = {"evaluate": "evaluation", "load": "prediction", "train": "training"}
 

@@ -34,6 +34,7 @@ class Dense(nn.Module):
     dtype: DTypeLike
     kernel_init: Callable[..., jax.Array] = KERNEL_INIT
     bias_init: Callable[..., jax.Array] = nn.initializers.zeros
+    add_bias: bool = True  # If False, the bias is a parameter all the same.
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
@@ -45,7 +46,9 @@ class Dense(nn.Module):
         )
         bias = self.param("bias", self.bias_init, self.outputs, jnp.float32)
         features, kernel, bias = (x.astype(self.dtype) for x in (features, kernel, bias))
-        rows = features.reshape(-1, matrix[0]) @ kernel.reshape(matrix) + bias.reshape(1, -1)
+        rows = features.reshape(-1, matrix[0]) @ kernel.reshape(matrix)
+        if self.add_bias:
+            rows += bias.reshape(1, -1)
         return rows.reshape(*features.shape[:-1], -1)
 
 
@@ -120,7 +123,9 @@ class Attention(nn.Module):
         heads = (self.num_heads, width // self.num_heads)
 
         def project(name: str, inputs: jax.Array) -> jax.Array:
-            outputs = Dense((width,), heads, self.dtype, name=name)(inputs)
+            # The keys' bias cancels in the softmax. Added, it would get rounding noise for a
+            # gradient, which Adam scales up to steps that differ from one mesh to another.
+            outputs = Dense((width,), heads, self.dtype, add_bias=name != "key", name=name)(inputs)
             return outputs.reshape(*inputs.shape[:-1], *heads)  # [B, T, H, W]
 
         query = project("query", queries)

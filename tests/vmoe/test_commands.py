@@ -126,12 +126,7 @@ def test_eight_devices_train_as_one_does(trained, images, tmp_path):
     rows = metric_rows(trained)
     assert len(rows) == 20
     assert_trees_close(rows, metric_rows(tmp_path / "one"), 1e-4)
-    got, want = last_params(trained), last_params(tmp_path / "one")
-    # The softmax ignores the keys' bias. Its gradient is rounding noise, which Adam scales up.
-    for params in (got, want):
-        for i in range(2):
-            del params["Encoder"][f"encoderblock_{i}"]["SelfAttention"]["key"]["bias"]
-    assert_trees_close(got, want, 1e-4)
+    assert_trees_close(last_params(trained), last_params(tmp_path / "one"), 1e-4)
     assert run_command("eval", "--workdir", trained, devices=1)["accuracy"] == 1
 
 
@@ -176,6 +171,13 @@ def test_a_killed_run_resumes_bit_for_bit(images, tmp_path):
     )
     assert metric_rows(broken) == metric_rows(unbroken)
     assert_trees_identical(last_params(broken), last_params(unbroken))
+
+
+def test_divergence_ends_the_command_and_spares_the_checkpoints(trained, train):
+    before = snapshot(trained / "checkpoints")
+    message = train(trained, {"train.steps": 30, "optimizer.learning_rate": 1e30}, status=1)
+    assert "non-finite at step 22" in message
+    assert snapshot(trained / "checkpoints") == before
 
 
 def test_starting_from_another_workdir(trained, train, tmp_path):

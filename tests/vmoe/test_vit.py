@@ -115,6 +115,16 @@ def test_attention_on_long_sequences_equals_jax():
     assert_trees_close(got, want, 1e-6)
 
 
+@pytest.mark.parametrize("placement", ["dense", "every-1"])
+def test_a_class_token_spares_the_last_block_most_of_its_work(placement):
+    def flops(pooling):
+        model, variables, images = build(depth=1, mlp_dim=512, pooling=pooling, placement=placement)
+        logits = jax.jit(lambda *inputs: model.clone(layout="buffers").apply(*inputs).logits)
+        return logits.lower(variables, images).cost_analysis()["flops"]
+
+    assert flops("token") < flops("mean") / 3
+
+
 def test_padding_rows_take_no_slots():
     model, variables, images = build(capacity_factor=0.4, placement="every-1")
     padded = jax.jit(model.apply)(variables, images, mask=np.arange(8) < 3)
