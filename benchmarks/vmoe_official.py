@@ -53,7 +53,7 @@ WORKLOADS = {
     "S/32 inference": Workload(8, "last-2", 32, 224, 32, 4.0, gradient=False),
     "S/32 training": Workload(8, "last-2", 32, 224, 32, 1.05, gradient=True),
     "384 px training": Workload(4, "every-2", 16, 384, 8, 1.5, gradient=True),
-    # No setting was tuned on these.
+    # Sizes that the tuning did not aim at.
     "One image": Workload(8, "last-2", 32, 224, 1, 4.0, gradient=False, group_images=1),
     "32 experts": Workload(8, "every-2", 16, 176, 24, 2.0, gradient=False, experts=32),
 }
