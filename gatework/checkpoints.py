@@ -16,7 +16,7 @@ _NEWEST_KEPT = 2
 
 
 class Checkpoints:
-    """The checkpoints of a workdir: the best and the newest two. Close it, or use it in `with`.
+    """The checkpoints of a workdir: the best and the newest two. Use it in `with`.
 
     Unless `writable`, it changes nothing on disk, and so may watch a run in progress.
     """
@@ -128,9 +128,14 @@ def latest_step(workdir: epath.Path) -> int:
         return max(checkpoints.steps, default=0)
 
 
+def by_name(params: Params) -> dict[str, Any]:
+    """Each parameter, by a name such as "head/kernel"."""
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
+
+
 def shapes_by_name(params: Params) -> dict[str, tuple[int, ...]]:
-    """The shape of each parameter, by a name such as "head/kernel"."""
-    return {name_of(path): tuple(leaf.shape) for path, leaf in jax.tree.leaves_with_path(params)}
+    """The shape of each parameter, by name."""
+    return {name: tuple(leaf.shape) for name, leaf in by_name(params).items()}
 
 
 def name_of(path: tuple[Any, ...]) -> str:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from gatework import mesh as meshes
 from gatework import workdir
-from gatework.checkpoints import Checkpoints, name_of, shapes_by_name
+from gatework.checkpoints import Checkpoints, by_name, name_of, shapes_by_name
 from gatework.optimizer import build_optimizer, build_schedule
 from gatework.task import Batch, Metrics, Model, Params
 
@@ -87,7 +87,7 @@ def all_finite(state: State) -> jax.Array:
 
 def _warm_start(fresh: Params, source: str) -> Params:
     """`fresh`, with each parameter that the best checkpoint of `source` has by name and shape."""
-    targets = {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(fresh)}
+    targets = by_name(fresh)
     everywhere = NamedSharding(next(iter(targets.values())).sharding.mesh, P())
     with Checkpoints(workdir.read(source).path) as checkpoints:
         step = checkpoints.find("best")
@@ -107,7 +107,7 @@ def _warm_start(fresh: Params, source: str) -> Params:
     log.info("Starting from step %d of %s.", step, source)
     if unmatched := sorted(targets.keys() - shared.keys()):
         log.warning("Not found there with the same shape, so new: %s.", ", ".join(unmatched))
-    sources = {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(loaded["params"])}
+    sources = by_name(loaded["params"])
     return jax.tree.map_with_path(
         lambda path, leaf: sources[name_of(path)] if name_of(path) in shared else leaf, fresh
     )

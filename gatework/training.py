@@ -8,6 +8,7 @@ import math
 
 import jax
 import numpy as np
+from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -46,26 +47,24 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
     path = workdirs.absolute(workdir)
     workdirs.check_free(path)
     start = latest_step(path)
-    data = _open_data(config, task, workdirs.read(path) if start else None, start)
+    previous = workdirs.read(path) if start else None
+    if previous:
+        previous.check_same_config(config)
+    if start > config.train.steps:
+        raise ValueError(
+            f"train.steps is {config.train.steps}, but {path} is already at step {start}; "
+            "raise it, or use a new --workdir."
+        )
+    data = task.open_data(config, None)
+    if previous:
+        previous.check_same_data(config, data.record)
     model = task.build_model(config, data.record.assets, mesh)
     stepper = Stepper(config, model, mesh)
     _trace(stepper, data, mesh)
 
-    if start:
-        log.info("Resuming from step %d.", start)
-        with Checkpoints(path) as checkpoints:
-            state = checkpoints.restore(start, stepper.abstract)
-    else:
-        state = stepper.initial_state(config.init.from_workdir)
-    log.info(
-        "Training %s parameters on %d %s device(s).",
-        f"{sum(leaf.size for leaf in jax.tree.leaves(state['params'])):,}",
-        mesh.size,
-        jax.default_backend(),
-    )
-
     steps = config.train.steps
     if start < steps:
+        state = _starting_state(stepper, path, start, config.init.from_workdir)
         workdirs.write(workdirs.Run(path, config, data.record))
         with Checkpoints(path, writable=True) as saver, Reporter(path, start, steps) as reporter:
             _Loop(config.train, model, data, mesh, saver, reporter).run(stepper, state, start)
@@ -73,18 +72,20 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
         return {"step": steps, "best_step": checkpoints.find("best"), **checkpoints.result(steps)}
 
 
-def _open_data(config: ConfigDict, task: Task, previous: workdirs.Run | None, start: int) -> Data:
-    if previous is None:
-        return task.open_data(config, None)
-    previous.check_same_config(config)
-    if start > config.train.steps:
-        raise ValueError(
-            f"train.steps is {config.train.steps}, but {previous.path} is already at step {start}; "
-            "raise it, or use a new --workdir."
-        )
-    data = task.open_data(config, None)
-    previous.check_same_data(config, data.record)
-    return data
+def _starting_state(stepper: Stepper, path: epath.Path, start: int, from_workdir: str) -> State:
+    if start:
+        log.info("Resuming from step %d.", start)
+        with Checkpoints(path) as checkpoints:
+            state = checkpoints.restore(start, stepper.abstract)
+    else:
+        state = stepper.initial_state(from_workdir)
+    log.info(
+        "Training %s parameters on %d %s device(s).",
+        f"{sum(leaf.size for leaf in jax.tree.leaves(state['params'])):,}",
+        jax.device_count(),
+        jax.default_backend(),
+    )
+    return state
 
 
 def _trace(stepper: Stepper, data: Data, mesh: Mesh) -> None:
