@@ -14,7 +14,7 @@ import sys
 import timeit
 
 import gatework
-from vmoe_jax.data.folders import find_images
+from vmoe_jax.data.photos import FOLDERS
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--workdir", required=True)
     parser.add_argument("--images", required=True, help="a folder of image files")
     args = parser.parse_args()
-    predictor, files = gatework.load(args.workdir), find_images([args.images])
+    predictor, files = gatework.load(args.workdir), FOLDERS.find([args.images])
 
     print("| Images | First call, s | Later call, s | Command, s |\n" + "|---" * 4 + "|")
     for inputs, argument in [(files[:1], files[0]), (files, args.images)]:

@@ -1,15 +1,54 @@
 """What classifiers of any input share: held-out splits, class names and metrics."""
 
+import logging
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from gatework.config import suggest
 from gatework.task import Metrics
 
+log = logging.getLogger(__name__)
+
 # Beyond this many classes the matrix is too large to print, or to keep with each checkpoint.
 MAX_CONFUSION_CLASSES = 1000
+
+
+def held_out_shares(options: ConfigDict) -> dict[str, float]:
+    """The share of training examples for "val" and for "test", from a config's data section."""
+    shares = {"val": options.val_fraction, "test": options.test_fraction}
+    if sum(shares.values()) >= 1:
+        raise ValueError("data.val_fraction and data.test_fraction leave nothing to train on.")
+    return shares
+
+
+def make_splits(
+    stated: Collection[str],
+    shares: Mapping[str, float],
+    survey: Callable[[], tuple[np.ndarray, np.ndarray]],
+) -> dict[str, np.ndarray]:
+    """Divides the training examples between "train" and the splits that the data does not state.
+
+    Args:
+        stated: the splits that the data has.
+        shares: see `held_out_shares`.
+        survey: returns the training examples' labels and digests; called only if they are needed.
+
+    Returns:
+        The indices of the examples of each split; nothing if no split is missing.
+    """
+    missing = {name: share for name, share in shares.items() if share and name not in stated}
+    if not missing:
+        return {}
+    assigned, splits = hold_out(*survey(), list(missing.values())), {}
+    for number, name in enumerate(["train", *missing], -1):
+        if len(indices := np.flatnonzero(assigned == number)):
+            splits[name] = indices
+        else:
+            log.warning("Too few distinct examples to hold out a %s split.", name)
+    return splits
 
 
 def hold_out(labels: np.ndarray, digests: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
@@ -43,17 +82,18 @@ def hold_out(labels: np.ndarray, digests: np.ndarray, fractions: Sequence[float]
     return assigned[copy_of]
 
 
+def loose(name: str) -> str:
+    """What the spellings of one class name have in common."""
+    # macOS stores accents apart from their letters.
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
 def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> list[int]:
     """The index in `classes` of each of `names`: the same name, or else the only one like it.
 
     >>> match_classes(["Dog", "cat"], ["cat", "dog"], "test")
     [1, 0]
     """
-
-    def loose(name: str) -> str:
-        # macOS stores accents apart from their letters.
-        return unicodedata.normalize("NFC", name).casefold().strip()
-
     exact = {name: index for index, name in enumerate(classes)}
     alike: dict[str, list[int]] = {}
     for name, index in exact.items():

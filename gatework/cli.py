@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser(
         "predict", parents=[restoring], help="answer for each input", epilog=_OVERRIDE_HELP
     )
-    predict.add_argument("files", nargs="*", metavar="FILE", help="input files or folders")
+    predict.add_argument("files", nargs="*", metavar="FILE", help="files or folders; for text, stdin by default")
     predict.add_argument("--out", type=pathlib.Path, help="write a .csv file, not JSON lines")
     predict.set_defaults(run=_predict)
     return parser
@@ -102,9 +102,8 @@ def _predict(args: argparse.Namespace) -> None:
     if args.out and not (args.out.suffix.lower() == ".csv" and args.out.parent.is_dir()):
         raise ValueError(f"--out is {args.out}; name a .csv file in a folder that exists.")
     predictor = gatework.load(args.workdir, checkpoint=args.checkpoint, overrides=args.overrides)
-    answers = predictor.predict_files(args.files)
     if args.out:
-        write_csv(answers, args.out)
+        write_csv(predictor.tabulate_files(args.files), args.out)
     else:
-        for answer in answers:
+        for answer in predictor.predict_files(args.files):
             print(json.dumps(answer))

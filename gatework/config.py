@@ -35,6 +35,7 @@ def defaults() -> ConfigDict:
     config.train.eval_every = 250
     config.train.eval_batch_size = 256
     config.train.checkpoint_every = 500
+    config.train.patience = placeholder(int)  # Stop this many steps after the best evaluation.
 
     config.optimizer = ConfigDict()
     config.optimizer.name = "adamw"  # Or "sgd".
@@ -164,6 +165,7 @@ COUNT = Rule(lambda value: type(value) is int and value > 0, "a positive integer
 POSITIVE = Rule(lambda value: _is_number(value) and value > 0, "a positive number")
 NON_NEGATIVE = Rule(lambda value: _is_number(value) and value >= 0, "0 or more")
 FRACTION = Rule(lambda value: _is_number(value) and 0 <= value < 1, "at least 0 and under 1")
+FLAG = one_of(True, False)
 TEXT = Rule(lambda value: isinstance(value, str), "text")
 
 _SHARED_RULES = {
@@ -177,6 +179,7 @@ _SHARED_RULES = {
     "train.eval_every": COUNT,
     "train.eval_batch_size": COUNT,
     "train.checkpoint_every": COUNT,
+    "train.patience": COUNT.or_none(),
     "optimizer.name": one_of("adamw", "sgd"),
     "optimizer.learning_rate": POSITIVE,
     "optimizer.schedule": one_of("cosine", "linear", "constant"),

@@ -1,10 +1,12 @@
 """Answers from a trained model."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gatework import trained
+from gatework.records import find_column
 from gatework.task import Metrics, Task
 from gatework.workdir import PathLike
 
@@ -24,13 +26,27 @@ class Predictor:
 
     def predict(self, inputs: Iterable[Any], **dial: Any) -> list[Metrics]:
         """One answer for each input, in order. `dial` trades quality for time, for this call."""
-        if isinstance(inputs, str | os.PathLike):
+        if isinstance(inputs, str | os.PathLike | Mapping):
             inputs = [inputs]
         return list(self._model.predict(self.params, inputs, **dial))
 
     def predict_files(self, files: Sequence[str], **dial: Any) -> Iterator[Metrics]:
         """Streams the answers that `gatework predict` prints for these files or folders."""
         return self._model.predict(self.params, self._model.read_inputs(files), **dial)
+
+    def tabulate_files(self, files: Sequence[str], **dial: Any) -> Iterator[Metrics]:
+        """As `predict_files`, but an input that is a record keeps its own columns.
+
+        An answer's field that the record has too is renamed, with "predicted_" before it.
+        """
+        inputs, records = itertools.tee(self._model.read_inputs(files))
+        for answer, record in zip(self._model.predict(self.params, inputs, **dial), records, strict=True):
+            row = dict(record) if isinstance(record, Mapping) else {}
+            for name, value in answer.items():
+                while find_column(row, name) is not None:
+                    name = f"predicted_{name}"
+                row[name] = value
+            yield row
 
 
 def load(

@@ -1,6 +1,7 @@
 """The training state, and the jitted step that advances it."""
 
 import logging
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -50,8 +51,11 @@ class Stepper:
             donate_argnums=0,
         )
 
-    def initial_state(self, from_workdir: str) -> State:
-        """The state before the first step; no device ever holds more of it than its own shard."""
+    def initial_state(self, from_workdir: str, given: Mapping[str, np.ndarray]) -> State:
+        """The state before the first step; no device ever holds more of it than its own shard.
+
+        Parameters come from `given`, by name; else from the run in `from_workdir`; else at random.
+        """
 
         def initialise() -> State:
             params = self._model.init(self._keys()[0])
@@ -59,7 +63,10 @@ class Stepper:
 
         state = jax.jit(initialise, out_shardings=meshes.shardings(self.abstract))()
         if from_workdir:
-            state["params"] = _warm_start(state["params"], from_workdir)
+            state["params"] = _warm_start(state["params"], from_workdir, given)
+        shardings = by_name(meshes.shardings(state["params"]))
+        placed = {name: jax.device_put(array, shardings[name]) for name, array in given.items()}
+        state["params"] = _replaced(state["params"], placed)
         return state
 
     def _keys(self) -> jax.Array:
@@ -85,7 +92,7 @@ def all_finite(state: State) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
 
 
-def _warm_start(fresh: Params, source: str) -> Params:
+def _warm_start(fresh: Params, source: str, given: Collection[str]) -> Params:
     """`fresh`, with each parameter that the best checkpoint of `source` has by name and shape."""
     targets = by_name(fresh)
     everywhere = NamedSharding(next(iter(targets.values())).sharding.mesh, P())
@@ -105,9 +112,11 @@ def _warm_start(fresh: Params, source: str) -> Params:
 
         loaded = checkpoints.restore(step, {"params": jax.tree.map_with_path(destination, saved)})
     log.info("Starting from step %d of %s.", step, source)
-    if unmatched := sorted(targets.keys() - shared.keys()):
+    if unmatched := sorted(targets.keys() - shared.keys() - set(given)):
         log.warning("Not found there with the same shape, so new: %s.", ", ".join(unmatched))
     sources = by_name(loaded["params"])
-    return jax.tree.map_with_path(
-        lambda path, leaf: sources[name_of(path)] if name_of(path) in shared else leaf, fresh
-    )
+    return _replaced(fresh, {name: sources[name] for name in shared})
+
+
+def _replaced(params: Params, arrays: Mapping[str, jax.Array]) -> Params:
+    return jax.tree.map_with_path(lambda path, leaf: arrays.get(name_of(path), leaf), params)

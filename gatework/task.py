@@ -6,9 +6,10 @@ points of the group "gatework.tasks", or passed as `task=` to `train`, `evaluate
 
 import importlib.metadata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -48,6 +49,14 @@ class Data(Protocol):
 
     def eval_batches(self, split: str, devices: int) -> Sequence[Batch]:
         """Every example of `split` once, with rows padded to a multiple of `devices`."""
+
+
+@runtime_checkable
+class Pretrained(Protocol):
+    """`Data` that also brings the first values of some parameters, such as word vectors."""
+
+    def initial_params(self) -> Mapping[str, np.ndarray]:
+        """By names such as "embed/embedding". They take precedence over `init.from_workdir`."""
 
 
 class Model(Protocol):

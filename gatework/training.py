@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None = None) -> Metrics:
-    """Trains to `config.train.steps`.
+    """Trains to `config.train.steps`, or until `config.train.patience` runs out.
 
     A run resumes from the workdir's newest checkpoint if there is one; else it starts from
     `init.from_workdir` if that is set; else from random parameters.
@@ -63,22 +63,40 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
     _trace(stepper, data, mesh)
 
     steps = config.train.steps
-    if start < steps:
-        state = _starting_state(stepper, path, start, config.init.from_workdir)
+    if start < steps and not (start and _stopped_early(path, start, config.train.patience)):
+        state = _starting_state(stepper, data, path, start, config.init.from_workdir)
         workdirs.write(workdirs.Run(path, config, data.record))
         with Checkpoints(path, writable=True) as saver, Reporter(path, start, steps) as reporter:
             _Loop(config.train, model, data, mesh, saver, reporter).run(stepper, state, start)
     with Checkpoints(path) as checkpoints:
-        return {"step": steps, "best_step": checkpoints.find("best"), **checkpoints.result(steps)}
+        last = checkpoints.find("latest")
+        return {"step": last, "best_step": checkpoints.find("best"), **checkpoints.result(last)}
 
 
-def _starting_state(stepper: Stepper, path: epath.Path, start: int, from_workdir: str) -> State:
+def _stopped_early(path: epath.Path, step: int, patience: int | None) -> bool:
+    with Checkpoints(path) as checkpoints:
+        evaluated = checkpoints.result(step)["split"] == "val"
+        return evaluated and _out_of_patience(checkpoints, step, patience)
+
+
+def _out_of_patience(checkpoints: Checkpoints, step: int, patience: int | None) -> bool:
+    """Whether to stop at an evaluated step. The checkpoints tell, so a resumed run does the same."""
+    if patience is None or step - (best := checkpoints.find("best")) < patience:
+        return False
+    log.info("Stopping: step %d is still the best. To go on, raise train.patience.", best)
+    return True
+
+
+def _starting_state(
+    stepper: Stepper, data: Data, path: epath.Path, start: int, from_workdir: str
+) -> State:
     if start:
         log.info("Resuming from step %d.", start)
         with Checkpoints(path) as checkpoints:
             state = checkpoints.restore(start, stepper.abstract)
     else:
-        state = stepper.initial_state(from_workdir)
+        given = data.initial_params() if isinstance(data, tasks.Pretrained) else {}
+        state = stepper.initial_state(from_workdir, given)
     log.info(
         "Training %s parameters on %d %s device(s).",
         f"{sum(leaf.size for leaf in jax.tree.leaves(state['params'])):,}",
@@ -123,7 +141,8 @@ class _Loop:
                 save = last or step % options.checkpoint_every == 0
                 if evaluate or save:
                     unread = None
-                    self._milestone(step, state, metrics, evaluate=evaluate, save=save)
+                    if self._milestone(step, state, metrics, evaluate=evaluate, save=save):
+                        return
                 else:
                     unread = (step, metrics)
 
@@ -134,7 +153,8 @@ class _Loop:
 
     def _milestone(
         self, step: int, state: State, metrics: Metrics, *, evaluate: bool, save: bool
-    ) -> None:
+    ) -> bool:
+        """Checks, evaluates and saves the state. Returns whether to stop early."""
         row = self._read(step, metrics)
         if not all_finite(state):
             raise self._diverged(step, "a parameter or its optimizer state is not finite")
@@ -147,8 +167,11 @@ class _Loop:
             row |= {f"val_{name}": value for name, value in validation.items()}
         # The row comes first: a checkpoint must never be ahead of the metrics.
         self.reporter.write(step, row)
-        if save or (score is not None and self.checkpoints.would_be_best(score)):
+        best = score is not None and self.checkpoints.would_be_best(score)
+        stop = evaluate and not best and _out_of_patience(self.checkpoints, step, self.options.patience)
+        if save or best or stop:
             self.checkpoints.save(step, state, result, score)
+        return stop
 
     def _read(self, step: int, metrics: Metrics) -> Metrics:
         values = {name: float(value) for name, value in jax.device_get(metrics).items()}

@@ -29,6 +29,7 @@ _FREE_ON_RESUME = (
     "train.log_every",
     "train.eval_",
     "train.checkpoint_every",
+    "train.patience",
     "optimizer.learning_rate",
     "data.path",
     "data.tfds_dir",
@@ -62,7 +63,7 @@ class Run:
 
     def check_same_data(self, config: ConfigDict, data: DataRecord) -> None:
         """Raises ValueError if `data` is not what this run was trained on."""
-        if data.fingerprint != self.data.fingerprint:
+        if data != self.data:
             raise ValueError(
                 f"The data in {config.data.path} is not the data that {self.path} was trained on. "
                 f"{_START_ANEW}{self.path}."
@@ -81,7 +82,9 @@ def read(workdir: PathLike) -> Run:
     manifest = _read_manifest(path)
     assets = {name: (path / ASSETS / _base(name)).read_bytes() for name in manifest["assets"]}
     data = DataRecord(assets, manifest["data_fingerprint"])
-    return Run(path, ConfigDict(manifest["config"]).lock(), data)
+    config = configs.defaults()  # Fills in the shared fields that are newer than the run.
+    config.update(ConfigDict(manifest["config"]))
+    return Run(path, config.lock(), data)
 
 
 def _read_manifest(path: epath.Path) -> dict[str, Any]:

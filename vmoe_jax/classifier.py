@@ -20,9 +20,8 @@ from PIL import Image
 from gatework import classification
 from gatework.prefetch import prefetch
 from gatework.task import Metrics, Params
-from vmoe_jax.data import folders
 from vmoe_jax.data.batches import Batch, framed_batches
-from vmoe_jax.data.photos import Photo
+from vmoe_jax.data.photos import FOLDERS, Photo
 from vmoe_jax.data.transforms import Framing
 from vmoe_jax.experts.sharding import partition_specs
 from vmoe_jax.vit import Output, VMoE
@@ -91,7 +90,7 @@ class Classifier:
     def read_inputs(self, files: Sequence[str]) -> list[str]:
         if not files:
             raise ValueError("Name the image files or folders to classify.")
-        return folders.find_images(files)
+        return FOLDERS.find(files)
 
     def predict(self, params: Params, inputs: Iterable[Photo], **dial: Any) -> Iterator[Metrics]:
         if unknown := sorted(dial.keys() - _DIAL):

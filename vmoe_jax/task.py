@@ -9,7 +9,8 @@ import re
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from gatework.config import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, TEXT, between, one_of
+from gatework.classification import held_out_shares
+from gatework.config import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, TEXT, between, one_of
 from gatework.task import Assets, DataRecord
 from vmoe_jax.classifier import Classifier
 from vmoe_jax.data.batches import ImageBatches
@@ -18,7 +19,6 @@ from vmoe_jax.data.transforms import Augmentation, Framing
 from vmoe_jax.vit import SIZES, VMoE
 
 _CLASSES = "classes.json"
-_FLAG = one_of(True, False)
 
 rules = {
     "data.image_size": COUNT,
@@ -28,7 +28,7 @@ rules = {
     "data.test_fraction": FRACTION,
     "augment.min_area": between(0.01, 1),
     "augment.shift": NON_NEGATIVE,
-    "augment.flip": _FLAG,
+    "augment.flip": FLAG,
     "augment.randaugment_layers": NON_NEGATIVE,
     "augment.randaugment_magnitude": between(0, 30),
     "augment.mixup": NON_NEGATIVE,
@@ -42,7 +42,7 @@ rules = {
     "model.k": COUNT,
     "model.capacity_factor": POSITIVE.or_none(),
     "model.train_capacity_factor": POSITIVE.or_none(),
-    "model.batch_priority": _FLAG.or_none(),
+    "model.batch_priority": FLAG.or_none(),
     "model.group_images": COUNT,
     "model.noise_std": NON_NEGATIVE,
     "model.importance_weight": NON_NEGATIVE,
@@ -53,15 +53,13 @@ rules = {
     "compute.dtype": one_of("float32", "bfloat16").or_none(),
     "compute.attention": TEXT.or_none(),
     "compute.layout": TEXT.or_none(),
-    "compute.remat": _FLAG,
+    "compute.remat": FLAG,
 }
 
 
 def open_data(config: ConfigDict, trained_on: DataRecord | None) -> ImageBatches:
     """See `gatework.task.Task`."""
-    held_out = {"val": config.data.val_fraction, "test": config.data.test_fraction}
-    if sum(held_out.values()) >= 1:
-        raise ValueError("data.val_fraction and data.test_fraction leave nothing to train on.")
+    held_out = held_out_shares(config.data)
     known = trained_on and Known(json.loads(trained_on.assets[_CLASSES]), trained_on.fingerprint)
     dataset = open_dataset(config.data.path, config.data.tfds_dir, held_out, known)
     augment = config.augment.to_dict()

@@ -1,0 +1,27 @@
+"""Binary sentiment of whole IMDb reviews.
+
+    gatework train --config=skim/imdb --workdir=runs/imdb \\
+        --config.data.path=FOLDER --config.data.glove=glove.6B.100d.txt
+
+FOLDER is `aclImdb`, or holds its archive; without it, the data comes from TFDS.
+`docs/skim-results.md` gives the time and accuracy.
+"""
+
+from ml_collections import ConfigDict
+
+from gatework.config import load
+
+
+def get_config() -> ConfigDict:
+    """A wider cell, which is where skimming saves most."""
+    config = load("skim/sst2")
+    config.data.corpus = "imdb"
+    config.data.path = "tfds:imdb_reviews/plain_text"
+    config.data.buckets = 6
+    config.model.features = 256
+    config.loss.skim_rate = 0.85
+    config.train.steps = 2000
+    config.train.batch_size = 32
+    config.train.eval_every = 200
+    config.train.patience = 1000
+    return config

@@ -1,0 +1,64 @@
+"""Reads the lines of a text file, which may be gzipped."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from gatework.config import Rule
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, TypeError):
+        return False
+    return isinstance(name, str)
+
+
+ENCODING = Rule(_is_encoding, "an encoding, such as utf-8, utf-16 or cp1252")
+
+
+def plain_name(path: epath.Path) -> str:
+    """The file's name in lower case, without ".gz"."""
+    return path.name.lower().removesuffix(".gz")
+
+
+def lines(path: epath.Path | None, encoding: str = "utf-8") -> Iterator[str]:
+    """Streams the lines of a file, or of stdin for None, each with its ending.
+
+    A line ends at LF, CR LF or CR, and at none of the other characters that `splitlines` knows.
+    """
+    if path is None:
+        yield from _decoded(sys.stdin.buffer, "The standard input", "utf-8")
+        return
+    with path.open("rb") as file:
+        zipped = path.name.lower().endswith(".gz")
+        yield from _decoded(gzip.GzipFile(fileobj=file) if zipped else file, str(path), encoding)
+
+
+def _decoded(binary: Any, name: str, encoding: str) -> Iterator[str]:
+    # Windows programs start UTF-8 with a byte-order mark.
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    text = io.TextIOWrapper(binary, codec, newline="")
+    try:
+        for line in text:
+            if "\0" in line:
+                raise UnicodeError("it holds NUL characters")
+            yield line
+    except UnicodeError as error:
+        cause = repr(error.object[error.start : error.end]) if hasattr(error, "start") else error
+        raise ValueError(
+            f"{name} is not {encoding} text ({cause}). Save it as UTF-8, or name its encoding: "
+            "--config.data.encoding=cp1252 or utf-16 suits most files from Windows."
+        ) from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{name} is not a whole gzip file ({error}); fetch it again.") from None
+    finally:
+        if not text.closed:
+            text.detach()  # Its finaliser would close stdin.

@@ -1,0 +1,169 @@
+"""Text classification around `TextClassifier`: the loss, evaluation and prediction.
+
+Axes: B texts, T tokens, C classes, L small cells.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from gatework import classification, records
+from gatework.config import between
+from gatework.mesh import AXES
+from gatework.task import Metrics, Params
+
+from skim.data.batches import Batch, sorted_batches
+from skim.data.files import read_inputs
+from skim.data.source import Columns
+from skim.data.tokens import Vocabulary
+from skim.network import Memory, TextClassifier
+from skim.objective import Objective
+from skim.trace import temperature
+
+THRESHOLD = between(0, 1)
+# Texts are read in pieces of one of these widths, so that any length runs on a compiled shape.
+_SHORT_PIECE, _PIECE = 32, 128
+_SORTED_TOGETHER = 8192  # Inputs, of a stream of any length.
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """The `gatework.task.Model` of text classification.
+
+    Attributes:
+        classes: the name of each logit.
+        columns: where a record has its text.
+        threshold: the default of the dial.
+        metric: the one that ranks checkpoints.
+        batch_size: texts per batch in prediction.
+    """
+
+    network: TextClassifier
+    mesh: Mesh
+    vocabulary: Vocabulary
+    classes: Sequence[str]
+    columns: Columns
+    objective: Objective
+    threshold: float
+    metric: str
+    batch_size: int
+
+    def init(self, key: jax.Array) -> Params:
+        tokens = jnp.zeros((1, 1), jnp.int32)
+        return self.network.init(key, tokens, tokens[0], train=True)["params"]
+
+    def partition_specs(self, params: Params) -> Any:
+        return jax.tree.map(lambda _: P(), params)
+
+    def loss(
+        self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        logits, trace = cast(Any, self.network).apply(
+            {"params": params},
+            batch.tokens,
+            batch.lengths,
+            train=True,
+            temperature=temperature(step, self.objective.anneal_steps),
+            rngs=dict(zip(("skim", "dropout"), jax.random.split(key), strict=True)),
+        )
+        return self.objective(logits, trace, batch)
+
+    def evaluate(self, params: Params, batches: Iterable[Batch]) -> Metrics:
+        results = [
+            (batch.labels, batch.mask, *self._read(params, batch, self.threshold))
+            for batch in map(jax.device_get, batches)
+        ]
+        labels, mask, log_probs, tokens = map(np.concatenate, zip(*results, strict=True))
+        labels, log_probs, tokens = labels[mask], log_probs[mask], tokens.sum(0)
+        flops = self.network.rnn.flops(self.network.embedding_features, tokens)
+        return {
+            "loss": -float(log_probs[np.arange(len(labels)), labels].mean(dtype=np.float64)),
+            "skim_rate": float(tokens[1:].sum() / max(tokens.sum(), 1)),
+            "flops": flops.used / len(labels),
+            "flop_reduction": flops.reduction,
+            **classification.metrics(labels, log_probs.argmax(-1), self.classes),
+        }
+
+    def score(self, metrics: Metrics) -> float:
+        # The loss breaks ties, or else a run whose metric stands still would never stop early.
+        return metrics[self.metric] - 1e-7 * metrics["loss"]
+
+    def read_inputs(self, files: Sequence[str]) -> Iterator[records.Record]:
+        return read_inputs(files, self.columns)
+
+    def predict(self, params: Params, inputs: Iterable[Any], **dial: Any) -> Iterator[Metrics]:
+        threshold = dial.pop("threshold", self.threshold)
+        if dial:
+            raise ValueError(f"Skim-RNN has no dial {min(dial)!r}; use threshold.")
+        if not THRESHOLD.accepts(np.asarray(threshold).tolist()):
+            raise ValueError(f"threshold is {threshold!r}; use {THRESHOLD.wording}.")
+        encoded = (self.vocabulary.encode(self._text(item)) for item in inputs)
+        while texts := list(itertools.islice(encoded, _SORTED_TOGETHER)):
+            labels, answers = np.zeros(len(texts), np.int32), {}
+            for indices, batch in sorted_batches(texts, labels, self.batch_size, self.mesh.size):
+                log_probs, tokens = self._read(params, batch, threshold)
+                rows = log_probs.argmax(-1).tolist(), log_probs.max(-1).tolist(), tokens.tolist()
+                for index, label, log_prob, counts in zip(indices.tolist(), *rows, strict=False):
+                    answers[index] = {
+                        "label": self.classes[label],
+                        "probability": math.exp(log_prob),
+                        "skim_rate": sum(counts[1:]) / max(sum(counts), 1),
+                    }
+            yield from (answers[index] for index in range(len(texts)))
+
+    def _text(self, item: Any) -> str:
+        if isinstance(item, str):
+            return item
+        if not isinstance(item, Mapping):
+            raise ValueError(f"Cannot classify {item!r:.60}; give a text, or a record as a dict.")
+        if item and all(records.find_column(item, name) is None for name in self.columns.texts):
+            raise ValueError(
+                f"A record has no column {self.columns.texts[0]!r}; its columns are: {list(item)}."
+            )
+        return self.columns.text_of(item)
+
+    def _read(self, params: Params, batch: Batch, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """The classes' log-probabilities `[B, C]`, and the tokens `[B, 1 + L]` that each cell took."""
+        rows, width = batch.tokens.shape
+        piece = _SHORT_PIECE if width <= _SHORT_PIECE else _PIECE
+        tokens = np.pad(batch.tokens, ((0, 0), (0, -width % piece)))
+        memory, counts = self._blank(rows), []
+        for start in range(0, width, piece):
+            lengths = np.clip(batch.lengths - start, 0, piece)
+            memory, log_probs, taken = self._read_piece(
+                params, np.float32(threshold), memory, tokens[:, start : start + piece], lengths
+            )
+            counts.append(taken)
+        return np.asarray(log_probs), sum(map(np.asarray, counts[1:]), np.asarray(counts[0]))
+
+    @functools.cached_property
+    def _blank(self) -> Any:
+        sharding = jax.NamedSharding(self.mesh, P(AXES))
+        return functools.cache(
+            lambda rows: jax.device_put(self.network.blank(np.zeros(rows, np.int32)), sharding)
+        )
+
+    @functools.cached_property
+    def _read_piece(self) -> Any:
+        def read_piece(
+            params: Params, threshold: jax.Array, memory: Memory, tokens: jax.Array, lengths: jax.Array
+        ) -> tuple[Memory, jax.Array, jax.Array]:
+            network = self.network.bind({"params": params})
+            memory, trace = network.read(memory, tokens, lengths, threshold=threshold)
+            cells = trace.log_probs.shape[-1]
+            taken = jax.nn.one_hot(trace.choices, cells, dtype=jnp.int32) * trace.valid[..., None]
+            return memory, jax.nn.log_softmax(network.classify(memory)), taken.sum(1)
+
+        # Each device runs its own loop over its own rows.
+        rows = P(AXES)
+        specs = {"in_specs": (P(), P(), rows, rows, rows), "out_specs": rows}
+        return jax.jit(jax.shard_map(read_piece, mesh=self.mesh, **specs))

@@ -1,0 +1,1 @@
+"""Labelled text: reading it, turning it into tokens, and batching them."""

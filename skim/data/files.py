@@ -1,0 +1,87 @@
+"""Reads a user's own files: labelled ones for training, and any for prediction."""
+
+from collections.abc import Iterator, Sequence
+
+from etils import epath
+
+from gatework import folders, records, sources, textfiles
+from skim.data.source import HINT, Columns, Example, Splits
+
+FOLDERS = folders.Folders("text", (".txt", ".txt.gz"))
+
+
+def read_labelled(root: epath.Path, columns: Columns) -> Splits:
+    """Reads a file of records, a folder of them named after their splits, or class folders."""
+    if not root.is_dir():
+        return {"train": read_table(root, columns)}
+    tables = [entry for entry in folders.entries(root) if records.is_table(entry)]
+    named: dict[str, epath.Path] = {}
+    for table in tables:
+        name = sources.split_name(table.name.partition(".")[0])
+        if name and named.setdefault(name, table) != table:
+            raise ValueError(f"{named[name]} and {table} are the same split; remove one.")
+    if named:
+        others = [table.name for table in tables if table not in named.values()]
+        sources.report_skipped(f"file(s) in {root} that are not named train, val or test", others)
+        return {name: _read_split(name, table, columns) for name, table in named.items()}
+    if tables and not FOLDERS.any_in_subfolders(root):
+        if len(tables) > 1:
+            raise ValueError(
+                f"{root} holds {', '.join(table.name for table in tables[:10])}; give one of them "
+                "as data.path, or name them train, val and test."
+            )
+        return {"train": read_table(tables[0], columns)}
+    return {
+        name: [
+            Example(read_whole(epath.Path(file), columns.encoding), found.classes[label], file)
+            for file, label in found.examples
+        ]
+        for name, found in FOLDERS.read(root).items()
+    }
+
+
+def read_table(path: epath.Path, columns: Columns, *, labelled: bool = True) -> list[Example]:
+    """The examples in a CSV, TSV or JSONL file."""
+    if not records.is_table(path):
+        raise ValueError(
+            f"Cannot read examples from {path}; use a .csv, .tsv or .jsonl file, a folder or "
+            "tfds:NAME. Save a workbook as CSV, and unpack an archive."
+        )
+    required = [*columns.texts, *([columns.label] if labelled else [])]
+    examples = []
+    for line, record in records.read(path, required, columns.encoding, HINT):
+        place = f"{path.name} line {line}"
+        if isinstance(record.get(records.find_column(record, columns.label) or ""), list | dict):
+            raise ValueError(f"{place} has several labels; a text may have only one.")
+        examples.append(Example(columns.text_of(record), records.cell(record, columns.label), place))
+    return examples
+
+
+def _read_split(name: str, path: epath.Path, columns: Columns) -> list[Example]:
+    # A competition's test file has no labels. That should not keep the others from being used.
+    return read_table(path, columns, labelled=name != "test")
+
+
+def read_whole(path: epath.Path, encoding: str) -> str:
+    """A file as one text."""
+    return "".join(textfiles.lines(path, encoding))
+
+
+def read_inputs(files: Sequence[str], columns: Columns) -> Iterator[records.Record]:
+    """Streams a record for each row of a table, each line of a file, and each file in a folder.
+
+    Without `files`, and for "-", it reads the lines of stdin.
+    """
+    if absent := [name for name in files if name != "-" and not epath.Path(name).exists()]:
+        raise ValueError(f"{absent[0]} does not exist; name files, or send the text to stdin.")
+    for name in files or ["-"]:
+        path = None if name == "-" else epath.Path(name)
+        if path and path.is_dir():
+            for file in FOLDERS.find([name]):
+                yield {"file": file, columns.texts[0]: read_whole(epath.Path(file), columns.encoding)}
+        elif path and records.is_table(path):
+            rows = records.read(path, columns.texts, columns.encoding, HINT)
+            yield from (record for _, record in rows)
+        else:
+            for line in textfiles.lines(path, columns.encoding):
+                yield {columns.texts[0]: line.rstrip("\r\n")}

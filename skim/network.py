@@ -1,0 +1,105 @@
+"""The text classifier of Seo et al. 2018, section 4.1: embeddings, one RNN, and a linear head.
+
+Axes: B texts, T tokens, D state features, C classes.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from skim.layers import Carry, SkimRNN
+from skim.trace import Trace
+
+UNKNOWN = 0  # The token of any word outside the vocabulary.
+POOLINGS = ("last", "mean", "max")
+
+
+class Memory(NamedTuple):
+    """All that is kept of the tokens so far, so that a text can be read in pieces.
+
+    Attributes:
+        carry: the RNN's.
+        pooled: `[B, D]` the outputs, as the head sees them.
+        length: `[B]` the number of tokens.
+    """
+
+    carry: Carry
+    pooled: jax.Array
+    length: jax.Array
+
+
+class TextClassifier(nn.Module):
+    """Classifies sequences of tokens.
+
+    Attributes:
+        rnn: a `SkimLSTM` or `SkimGRU`.
+        pooling: the head sees the "last" output, or the "mean" or "max" of all.
+        embedding_scale: standard deviation of fresh embeddings.
+        word_dropout: the share of tokens that training replaces by the unknown one.
+        dropout_rate: of the embeddings' features, alike for a whole text; and before the head.
+    """
+
+    vocabulary_size: int
+    num_classes: int
+    rnn: SkimRNN
+    embedding_features: int = 100
+    pooling: str = "last"
+    embedding_scale: float = 0.1
+    word_dropout: float = 0.0
+    dropout_rate: float = 0.0
+
+    def setup(self) -> None:
+        init = nn.initializers.normal(self.embedding_scale)
+        self.embed = nn.Embed(self.vocabulary_size, self.embedding_features, embedding_init=init)
+        self.input_dropout = nn.Dropout(self.dropout_rate, broadcast_dims=(1,))
+        self.output_dropout = nn.Dropout(self.dropout_rate)
+        self.head = nn.Dense(self.num_classes)
+
+    def __call__(
+        self, tokens: jax.Array, lengths: jax.Array, *, train: bool = False, **options: Any
+    ) -> tuple[jax.Array, Trace]:
+        """Logits `[B, C]` for `tokens [B, T]`, and the trace. `options` go to the RNN.
+
+        Training needs the random streams "skim" and "dropout".
+        """
+        memory, trace = self.read(self.blank(lengths), tokens, lengths, train=train, **options)
+        return self.classify(memory, train=train), trace
+
+    @nn.nowrap
+    def blank(self, lengths: Any) -> Memory:
+        """The memory before the first token, for as many texts as `lengths` has."""
+        zeros = jnp.zeros_like(lengths, jnp.float32, (len(lengths), self.rnn.features))
+        return Memory((zeros,) * 2 if self.rnn.kind.parts == 2 else zeros, zeros, lengths * 0)
+
+    def read(
+        self, memory: Memory, tokens: jax.Array, lengths: jax.Array, *, train: bool = False, **options: Any
+    ) -> tuple[Memory, Trace]:
+        """Reads the next piece of each text."""
+        if train and self.word_dropout:
+            dropped = jax.random.bernoulli(self.make_rng("dropout"), self.word_dropout, tokens.shape)
+            tokens = jnp.where(dropped, UNKNOWN, tokens)
+        carry, outputs, trace = self.rnn(
+            self.input_dropout(self.embed(tokens), deterministic=not train),
+            initial_carry=memory.carry,
+            seq_lengths=lengths,
+            train=train,
+            return_carry=True,
+            return_trace=True,
+            **options,
+        )
+        before, length = memory.length[:, None], memory.length + lengths
+        if self.pooling == "last":
+            pooled = jax.tree.leaves(carry)[-1]
+        elif self.pooling == "mean":
+            pooled = (memory.pooled * before + outputs.sum(1)) / jnp.maximum(length, 1)[:, None]
+        elif self.pooling == "max":
+            pooled = jnp.maximum(memory.pooled, outputs.max(1))  # From 0, as is the padding.
+        else:
+            raise ValueError(f"pooling is {self.pooling!r}; use one of {', '.join(POOLINGS)}.")
+        return Memory(carry, pooled, length), trace
+
+    def classify(self, memory: Memory, *, train: bool = False) -> jax.Array:
+        """Logits `[B, C]` for what has been read."""
+        return self.head(self.output_dropout(memory.pooled, deterministic=not train))

@@ -1,0 +1,81 @@
+"""What the loops over one sequence and over a batch share. Axes: see `skim.cells`.
+
+Both rest on one fact. A skim leaves the tail of h alone, so the tail's product with the side's
+weights holds from one read to the next, and a skim touches only the head.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from skim.cells import SIDE_PRECISION, Affine, Cells
+
+
+class Notes(NamedTuple):
+    """What a loop writes down: the least from which the outputs follow.
+
+    Attributes:
+        choices: `[B, T]`. It starts as 1, so that a lone small cell need not be noted.
+        after_skim: `[B, T, K]` the head of h at each skim.
+        after_read: `[B, T, D]` h at each read.
+    """
+
+    choices: jax.Array
+    after_skim: jax.Array
+    after_read: jax.Array
+
+    @classmethod
+    def blank(cls, like: jax.Array, head: int, features: int) -> "Notes":
+        """Notes for the rows and steps of `like [..., T, S]`."""
+        shape = like.shape[:-1]
+        return cls(
+            full(like, 1, jnp.int32, shape),
+            full(like, 0, jnp.float32, (*shape, head)),
+            full(like, 0, jnp.float32, (*shape, features)),
+        )
+
+
+class Side(NamedTuple):
+    """The side's products, split by how often they change.
+
+    Attributes:
+        from_input: `[B, T, S]` with x, for all steps at once; the offsets are included.
+        head_kernel: `[K, S]`.
+        tail_map: of `h[K:]`, with the bias.
+    """
+
+    from_input: jax.Array
+    head_kernel: jax.Array
+    tail_map: Affine
+
+    def from_tail(self, tail: jax.Array) -> jax.Array:
+        """`[..., S]` for `tail [..., D - K]`."""
+        return self.tail_map(tail, SIDE_PRECISION)[0]
+
+
+def choose(cells: Cells, from_input: jax.Array, from_state: jax.Array) -> jax.Array:
+    """The cell with the highest logit, from products `[S, ...]`; the first one wins a tie.
+
+    Comparisons fuse into their neighbours, where `argmax` would be an operation of its own.
+    """
+    best, *others = (from_input[i] + from_state[i] for i in range(cells.first_logit, len(from_input)))
+    choice = jnp.zeros_like(best, jnp.int32)
+    for number, logit in enumerate(others, 1):
+        choice, best = jnp.where(logit > best, number, choice), jnp.maximum(best, logit)
+    return choice
+
+
+def full(like: jax.Array, value: int, dtype: Any, shape: tuple[int, ...]) -> jax.Array:
+    """A constant array that, under `shard_map`, varies over the same mesh axes as `like`."""
+    return jnp.full_like(like, value, dtype, shape)
+
+
+def get(array: jax.Array, index: Any) -> jax.Array:
+    """`array[index]`, with an index out of bounds clipped."""
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def put(array: jax.Array, index: Any, values: Any) -> jax.Array:
+    """`array` with `values` at `index`. A write out of bounds is dropped."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
