@@ -75,7 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser(
         "predict", parents=[restoring], help="answer for each input", epilog=_OVERRIDE_HELP
     )
-    predict.add_argument("files", nargs="*", metavar="FILE", help="files or folders; for text, stdin by default")
+    predict.add_argument(
+        "files", nargs="*", metavar="FILE", help="files or folders; for text, stdin by default"
+    )
     predict.add_argument("--out", type=pathlib.Path, help="write a .csv file, not JSON lines")
     predict.set_defaults(run=_predict)
     return parser

@@ -40,7 +40,9 @@ class Predictor:
         An answer's field that the record has too is renamed, with "predicted_" before it.
         """
         inputs, records = itertools.tee(self._model.read_inputs(files))
-        for answer, record in zip(self._model.predict(self.params, inputs, **dial), records, strict=True):
+        for answer, record in zip(
+            self._model.predict(self.params, inputs, **dial), records, strict=True
+        ):
             row = dict(record) if isinstance(record, Mapping) else {}
             for name, value in answer.items():
                 while find_column(row, name) is not None:

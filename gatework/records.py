@@ -58,7 +58,9 @@ def find_column(names: Iterable[str], column: str) -> str | None:
     return next((name for name in names if _loose(name) == _loose(column)), None)
 
 
-def rows(path: epath.Path, separator: str, encoding: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
+def rows(
+    path: epath.Path, separator: str, encoding: str, skip: int = 0
+) -> Iterator[tuple[int, list[str]]]:
     """Streams the rows after the first `skip` lines, each with the number of its first line."""
     csv.field_size_limit(2**31 - 1)  # The default would refuse a long document.
     lines = itertools.islice(textfiles.lines(path, encoding), skip, None)
@@ -82,7 +84,9 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
 
 
-def _missing(path: epath.Path, columns: Sequence[str], found: Sequence[str], hint: str) -> ValueError:
+def _missing(
+    path: epath.Path, columns: Sequence[str], found: Sequence[str], hint: str
+) -> ValueError:
     absent = [column for column in columns if find_column(found, column) is None]
     shown = ", ".join(repr(name[:40]) for name in found[:30]) or "none"
     return ValueError(f"{path} has no column {absent[0]!r}; its columns are: {shown}. {hint}")
@@ -133,7 +137,9 @@ def _find_header(
 
     # Failing any match, the header is taken to be the first line that has several names.
     best = max(
-        candidates, key=lambda c: (matches(c), matches(c) or sum(map(bool, c[2])) > 1), default=(0, usual, [])
+        candidates,
+        key=lambda c: (matches(c), matches(c) or sum(map(bool, c[2])) > 1),
+        default=(0, usual, []),
     )
     if matches(best) < len(columns):
         raise _missing(path, columns, best[2], hint)

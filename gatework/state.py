@@ -100,7 +100,7 @@ def _warm_start(fresh: Params, source: str, given: Collection[str]) -> Params:
         step = checkpoints.find("best")
         saved = checkpoints.saved_params(step)
         shared = dict(shapes_by_name(saved).items() & shapes_by_name(fresh).items())
-        if 2 * len(shared) < len(targets):
+        if 2 * len(shared) < min(len(targets), len(by_name(saved))):
             raise ValueError(
                 f"init.from_workdir is {source}, whose model has only {len(shared)} of this one's "
                 f"{len(targets)} parameters; give both the same architecture."

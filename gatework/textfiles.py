@@ -52,7 +52,11 @@ def _decoded(binary: Any, name: str, encoding: str) -> Iterator[str]:
                 raise UnicodeError("it holds NUL characters")
             yield line
     except UnicodeError as error:
-        cause = repr(error.object[error.start : error.end]) if hasattr(error, "start") else error
+        cause = (
+            repr(error.object[error.start : error.end])
+            if isinstance(error, UnicodeDecodeError)
+            else error
+        )
         raise ValueError(
             f"{name} is not {encoding} text ({cause}). Save it as UTF-8, or name its encoding: "
             "--config.data.encoding=cp1252 or utf-16 suits most files from Windows."

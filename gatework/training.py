@@ -80,7 +80,7 @@ def _stopped_early(path: epath.Path, step: int, patience: int | None) -> bool:
 
 
 def _out_of_patience(checkpoints: Checkpoints, step: int, patience: int | None) -> bool:
-    """Whether to stop at an evaluated step. The checkpoints tell, so a resumed run does the same."""
+    """Whether to stop at an evaluated step. The checkpoints tell, so a resumed run agrees."""
     if patience is None or step - (best := checkpoints.find("best")) < patience:
         return False
     log.info("Stopping: step %d is still the best. To go on, raise train.patience.", best)
@@ -168,7 +168,11 @@ class _Loop:
         # The row comes first: a checkpoint must never be ahead of the metrics.
         self.reporter.write(step, row)
         best = score is not None and self.checkpoints.would_be_best(score)
-        stop = evaluate and not best and _out_of_patience(self.checkpoints, step, self.options.patience)
+        stop = (
+            evaluate
+            and not best
+            and _out_of_patience(self.checkpoints, step, self.options.patience)
+        )
         if save or best or stop:
             self.checkpoints.save(step, state, result, score)
         return stop

@@ -67,7 +67,8 @@ class Affine(NamedTuple):
         """The float32 product of `x` with each block, multiplied in the kernel's dtype."""
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
         return [
-            jnp.dot(x.astype(kernel.dtype), kernel, **options) + jnp.expand_dims(bias, range(x.ndim - 1))
+            jnp.dot(x.astype(kernel.dtype), kernel, **options)
+            + jnp.expand_dims(bias, range(x.ndim - 1))
             for kernel, bias in zip(self.kernels, self.biases, strict=True)
         ]
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from gatework import classification, records
 from gatework.config import between
 from gatework.mesh import AXES
 from gatework.task import Metrics, Params
-
 from skim.data.batches import Batch, sorted_batches
 from skim.data.files import read_inputs
 from skim.data.source import Columns
@@ -67,15 +66,22 @@ class Classifier:
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
     ) -> tuple[jax.Array, Metrics]:
-        logits, trace = cast(Any, self.network).apply(
-            {"params": params},
-            batch.tokens,
-            batch.lengths,
-            train=True,
-            temperature=temperature(step, self.objective.anneal_steps),
-            rngs=dict(zip(("skim", "dropout"), jax.random.split(key), strict=True)),
-        )
-        return self.objective(logits, trace, batch)
+        def run(nudge: jax.Array | None) -> Any:
+            return self.network.apply(
+                {"params": params},
+                batch.tokens,
+                batch.lengths,
+                train=True,
+                nudge=nudge,
+                temperature=temperature(step, self.objective.anneal_steps),
+                rngs=dict(zip(("skim", "dropout"), jax.random.split(key), strict=True)),
+            )
+
+        nudge = None
+        if self.objective.adversarial:
+            zeros = jnp.zeros((*batch.tokens.shape, self.network.embedding_features))
+            nudge = self.objective.worst_nudge(lambda nudge: run(nudge)[0], zeros, batch)
+        return self.objective(*run(nudge), batch)
 
     def evaluate(self, params: Params, batches: Iterable[Batch]) -> Metrics:
         results = [
@@ -131,8 +137,10 @@ class Classifier:
             )
         return self.columns.text_of(item)
 
-    def _read(self, params: Params, batch: Batch, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """The classes' log-probabilities `[B, C]`, and the tokens `[B, 1 + L]` that each cell took."""
+    def _read(
+        self, params: Params, batch: Batch, threshold: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Log-probabilities `[B, C]`, and how many tokens `[B, 1 + L]` each cell took."""
         rows, width = batch.tokens.shape
         piece = _SHORT_PIECE if width <= _SHORT_PIECE else _PIECE
         tokens = np.pad(batch.tokens, ((0, 0), (0, -width % piece)))
@@ -155,7 +163,11 @@ class Classifier:
     @functools.cached_property
     def _read_piece(self) -> Any:
         def read_piece(
-            params: Params, threshold: jax.Array, memory: Memory, tokens: jax.Array, lengths: jax.Array
+            params: Params,
+            threshold: jax.Array,
+            memory: Memory,
+            tokens: jax.Array,
+            lengths: jax.Array,
         ) -> tuple[Memory, jax.Array, jax.Array]:
             network = self.network.bind({"params": params})
             memory, trace = network.read(memory, tokens, lengths, threshold=threshold)
@@ -164,6 +176,5 @@ class Classifier:
             return memory, jax.nn.log_softmax(network.classify(memory)), taken.sum(1)
 
         # Each device runs its own loop over its own rows.
-        rows = P(AXES)
-        specs = {"in_specs": (P(), P(), rows, rows, rows), "out_specs": rows}
-        return jax.jit(jax.shard_map(read_piece, mesh=self.mesh, **specs))
+        specs = P(), P(), P(AXES), P(AXES), P(AXES)
+        return jax.jit(jax.shard_map(read_piece, mesh=self.mesh, in_specs=specs, out_specs=P(AXES)))

@@ -27,7 +27,10 @@ def run(
         (from_input,) = weights.side_input(x, SIDE_PRECISION)
         (from_state,) = weights.side_state(state[-1], SIDE_PRECISION)
         candidates = [read] + [
-            tuple(jnp.concatenate([new, old[:, head:]], 1) for new, old in zip(skim, state, strict=True))
+            tuple(
+                jnp.concatenate([new, old[:, head:]], 1)
+                for new, old in zip(skim, state, strict=True)
+            )
             for skim in cells.skim(from_input, from_state, tuple(s[:, :head] for s in state), 1)
         ]
         logits = from_input[:, first_logit:] + from_state[:, first_logit:]  # [B, 1 + L]
@@ -40,7 +43,10 @@ def run(
                 functools.reduce(jnp.add, map(jnp.multiply, shares, parts))
                 for parts in zip(*candidates, strict=True)
             ]
-        keep = functools.partial(jnp.where, valid[:, None])
+
+        def keep(value: jax.Array, on_padding: jax.Array | int) -> jax.Array:
+            return jnp.where(valid[:, None], value, on_padding)
+
         return tuple(map(keep, new, state)), (keep(new[-1], 0), choice * valid, keep(logits, 0))
 
     by_step = (sequences.inputs, sequences.valid, sequences.offsets)

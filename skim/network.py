@@ -1,6 +1,6 @@
 """The text classifier of Seo et al. 2018, section 4.1: embeddings, one RNN, and a linear head.
 
-Axes: B texts, T tokens, D state features, C classes.
+Axes: B texts, T tokens, E embedding features, D state features, C classes.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from skim.layers import Carry, SkimRNN
 from skim.trace import Trace
 
 UNKNOWN = 0  # The token of any word outside the vocabulary.
-POOLINGS = ("last", "mean", "max")
+POOLINGS = ("last", "mean")
 
 
 class Memory(NamedTuple):
@@ -35,7 +35,7 @@ class TextClassifier(nn.Module):
 
     Attributes:
         rnn: a `SkimLSTM` or `SkimGRU`.
-        pooling: the head sees the "last" output, or the "mean" or "max" of all.
+        pooling: the head sees the "last" output, or the "mean" of all.
         embedding_scale: standard deviation of fresh embeddings.
         word_dropout: the share of tokens that training replaces by the unknown one.
         dropout_rate: of the embeddings' features, alike for a whole text; and before the head.
@@ -74,14 +74,32 @@ class TextClassifier(nn.Module):
         return Memory((zeros,) * 2 if self.rnn.kind.parts == 2 else zeros, zeros, lengths * 0)
 
     def read(
-        self, memory: Memory, tokens: jax.Array, lengths: jax.Array, *, train: bool = False, **options: Any
+        self,
+        memory: Memory,
+        tokens: jax.Array,
+        lengths: jax.Array,
+        *,
+        train: bool = False,
+        nudge: jax.Array | None = None,
+        **options: Any,
     ) -> tuple[Memory, Trace]:
-        """Reads the next piece of each text."""
+        """Reads the next piece of each text.
+
+        `nudge [B, T, E]` is added to the embeddings, in units of the norm of the whole text's.
+        """
+        dropped = jnp.zeros_like(tokens, bool)
         if train and self.word_dropout:
-            dropped = jax.random.bernoulli(self.make_rng("dropout"), self.word_dropout, tokens.shape)
+            dropped = jax.random.bernoulli(
+                self.make_rng("dropout"), self.word_dropout, tokens.shape
+            )
             tokens = jnp.where(dropped, UNKNOWN, tokens)
+        embedded = self.embed(tokens)  # [B, T, E]
+        if nudge is not None:
+            valid = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
+            norm = jnp.sqrt((embedded**2).sum((1, 2), where=valid[..., None], keepdims=True))
+            embedded += nudge * jax.lax.stop_gradient(norm)
         carry, outputs, trace = self.rnn(
-            self.input_dropout(self.embed(tokens), deterministic=not train),
+            self.input_dropout(embedded, deterministic=not train),
             initial_carry=memory.carry,
             seq_lengths=lengths,
             train=train,
@@ -89,13 +107,13 @@ class TextClassifier(nn.Module):
             return_trace=True,
             **options,
         )
+        # Hidden words are easy to skim, and would meet a target rate that real ones then miss.
+        trace = trace._replace(weights=jnp.where(dropped, 0, trace.weights))
         before, length = memory.length[:, None], memory.length + lengths
         if self.pooling == "last":
             pooled = jax.tree.leaves(carry)[-1]
         elif self.pooling == "mean":
             pooled = (memory.pooled * before + outputs.sum(1)) / jnp.maximum(length, 1)[:, None]
-        elif self.pooling == "max":
-            pooled = jnp.maximum(memory.pooled, outputs.max(1))  # From 0, as is the padding.
         else:
             raise ValueError(f"pooling is {self.pooling!r}; use one of {', '.join(POOLINGS)}.")
         return Memory(carry, pooled, length), trace

@@ -15,7 +15,17 @@ from ml_collections import ConfigDict
 
 from gatework import trained
 from gatework.classification import held_out_shares
-from gatework.config import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, TEXT, Rule, between, one_of
+from gatework.config import (
+    COUNT,
+    FLAG,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    TEXT,
+    Rule,
+    between,
+    one_of,
+)
 from gatework.task import Assets, DataRecord
 from gatework.textfiles import ENCODING
 from skim.classifier import THRESHOLD, Classifier
@@ -76,6 +86,7 @@ rules = {
     "loss.rate_weight": NON_NEGATIVE,
     "loss.gamma": _one_or_several(NON_NEGATIVE).or_none(),
     "loss.anneal": between(0, 1),
+    "loss.adversarial": FRACTION,
     "loss.balance": between(0, 1),
     "train.metric": one_of("macro_f1", "accuracy"),
     "compute.dtype": one_of("float32", "bfloat16").or_none(),

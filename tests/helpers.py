@@ -60,6 +60,31 @@ def run_command(*args, devices=1):
     return json.loads(stdout)
 
 
+def prepare_tfds(folder, dataset, features, splits):
+    """Writes a real array_record dataset, with TFDS's cloud look-ups off."""
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+
+    class Builder(tfds.core.GeneratorBasedBuilder):
+        name, VERSION = dataset, tfds.core.Version("1.0.0")
+
+        def _info(self):
+            spec = tfds.features.FeaturesDict(features(tfds))
+            return tfds.core.DatasetInfo(builder=self, features=spec)
+
+        def _split_generators(self, manager):
+            return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+        def _generate_examples(self, rows):
+            return enumerate(rows)
+
+    Builder(data_dir=folder, file_format="array_record").download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+
+
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 
 

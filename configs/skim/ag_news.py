@@ -1,10 +1,9 @@
 """The topic of news articles from AG News.
 
-    gatework train --config=skim/ag_news --workdir=runs/ag_news \\
-        --config.data.path=FOLDER --config.data.glove=glove.6B.100d.txt
+    gatework train --config=skim/ag_news --workdir=DIR --config.data.path=FOLDER
 
 FOLDER holds `train.csv` and `test.csv`; without it, the data comes from TFDS.
-`docs/skim-results.md` gives the time and accuracy.
+Add `--config.data.glove=FILE` for the accuracy that `docs/skim-results.md` gives.
 """
 
 from ml_collections import ConfigDict

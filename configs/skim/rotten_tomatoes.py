@@ -1,10 +1,9 @@
 """Binary sentiment of sentences from Pang and Lee's movie reviews.
 
-    gatework train --config=skim/rotten_tomatoes --workdir=runs/rotten_tomatoes \\
-        --config.data.path=FOLDER --config.data.glove=glove.6B.100d.txt
+    gatework train --config=skim/rotten_tomatoes --workdir=DIR --config.data.path=FOLDER
 
 FOLDER holds `rt-polarity.neg` and `rt-polarity.pos`. TFDS does not have this dataset.
-`docs/skim-results.md` gives the time and accuracy.
+Add `--config.data.glove=FILE` for the accuracy that `docs/skim-results.md` gives.
 """
 
 from ml_collections import ConfigDict

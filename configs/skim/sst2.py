@@ -1,11 +1,10 @@
 """Binary sentiment of sentences from the Stanford Sentiment Treebank.
 
-    gatework train --config=skim/sst2 --workdir=runs/sst2 \\
-        --config.data.path=FOLDER --config.data.glove=glove.6B.100d.txt
+    gatework train --config=skim/sst2 --workdir=DIR --config.data.path=FOLDER
 
 FOLDER holds `stsa.binary.{train,dev,test}` or GLUE's TSV files; without it, the data comes from
 TFDS. The other three datasets' configs start from this one.
-`docs/skim-results.md` gives the time and accuracy.
+Add `--config.data.glove=FILE` for the accuracy that `docs/skim-results.md` gives.
 """
 
 from ml_collections import ConfigDict
@@ -18,12 +17,15 @@ def get_config() -> ConfigDict:
     config = load("skim/text")
     config.data.corpus = "sst2"
     config.data.path = "tfds:glue/sst2"
+    config.data.buckets = 3
     config.model.pooling = "last"
     config.model.embedding_scale = 0.3  # About GloVe's own.
     config.model.word_dropout = 0.1
+    config.model.dropout_rate = 0.3
     config.loss.skim_rate = 0.65
+    config.loss.adversarial = 0.06
     config.loss.balance = 0.0
     config.train.metric = "accuracy"
     config.train.steps = 1000
-    config.optimizer.learning_rate = 2e-3
+    config.optimizer.learning_rate = 4e-3
     return config

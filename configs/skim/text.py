@@ -41,14 +41,15 @@ def get_config() -> ConfigDict:
     config.model.embedding_scale = 0.1  # Standard deviation of fresh embeddings.
     config.model.pooling = "mean"  # Of the RNN's outputs; or last, as in the paper.
     config.model.word_dropout = 0.25  # The share of tokens that training hides.
-    config.model.dropout_rate = 0.3
+    config.model.dropout_rate = 0.5
 
     config.loss = ConfigDict()
     config.loss.skim_rate = 0.6  # The share of tokens to skim.
-    config.loss.rate_weight = 1.0  # Of the squared distance from it.
+    config.loss.rate_weight = 3.0  # Of the squared distance from it.
     # If set, the weight of the paper's skim loss, which replaces that; or one for each small cell.
     config.loss.gamma = placeholder(object)
     config.loss.anneal = 0.5  # The fraction of train.steps in which the temperature falls to 0.5.
+    config.loss.adversarial = 0.05  # Size of a hostile change to the embeddings, relative to them.
     config.loss.balance = 1.0  # 1 trains as if all classes were equally common; 0 as they are.
 
     # How the same model is computed. None picks by hardware.
@@ -60,8 +61,8 @@ def get_config() -> ConfigDict:
     config.train.steps = 3000
     config.train.batch_size = 64
     config.train.eval_every = 50
-    config.train.patience = 500
-    config.optimizer.learning_rate = 3e-3
+    config.train.patience = 400
+    config.optimizer.learning_rate = 1e-2
     config.optimizer.warmup = 0.01
     config.optimizer.schedule = "linear"
     config.optimizer.clip_norm = 1.0

@@ -23,7 +23,9 @@ _REVIEW = re.compile(r"(?:^|/)(train|test)/(neg|pos)/\d+_\d+\.txt$")
 def _named(root: epath.Path, pattern: str) -> dict[str, epath.Path]:
     """The files at `root` whose name fits `pattern`, by the part of it in parentheses."""
     paths = folders.entries(root) if root.is_dir() else [root]
-    return {m[1]: path for path in paths if (m := re.fullmatch(pattern, textfiles.plain_name(path)))}
+    return {
+        m[1]: path for path in paths if (m := re.fullmatch(pattern, textfiles.plain_name(path)))
+    }
 
 
 def _lines(path: epath.Path, encoding: str) -> list[tuple[str, str]]:
@@ -76,7 +78,9 @@ def _imdb(root: epath.Path) -> Splits:
                     if _REVIEW.search(member.name) and (contents := members.extractfile(member)):
                         reviews[member.name] = contents.read().decode()
         except (tarfile.TarError, zlib.error, EOFError) as error:
-            raise ValueError(f"{archive} is not a whole archive ({error}); fetch it again.") from None
+            raise ValueError(
+                f"{archive} is not a whole archive ({error}); fetch it again."
+            ) from None
     if not reviews and root.is_dir():
         for path in [*root.glob("t*/*/*.txt"), *root.glob("aclImdb/t*/*/*.txt")]:
             if _REVIEW.search(str(path)):

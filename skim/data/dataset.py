@@ -52,21 +52,30 @@ def open_dataset(
     classes = known[0] if known else _training_classes(splits, location.path)
     splits = {name: _relabel(split, classes, location.path) for name, split in splits.items()}
     digests = {name: _digests(split) for name, split in splits.items()}
-    fingerprint = hashlib.sha256()
-    for name, split in sorted(splits.items()):
-        fingerprint.update(repr((name, [example.label for example in split])).encode())
-        fingerprint.update(digests[name].tobytes())
-    if known and known[1] != fingerprint.hexdigest():
+    fingerprint = _fingerprint(splits, digests)
+    if known and not known[1].startswith(fingerprint):
         splits = {"test": splits["train"]} if set(splits) == {"train"} else splits
-        return Dataset(splits, classes, fingerprint.hexdigest())
+        return Dataset(splits, classes, fingerprint)
 
     whole = splits["train"]
     labels = np.searchsorted(classes, [example.label for example in whole])
     made = classification.make_splits(splits, shares, lambda: (labels, digests["train"]))
     splits |= {name: [whole[index] for index in indices] for name, indices in made.items()}
-    if location.extra_train and not known:
-        splits["train"] = splits["train"] + _extra(location, splits, classes)
-    return Dataset(splits, classes, fingerprint.hexdigest())
+    if known:  # Evaluation does without the extra examples.
+        return Dataset(splits, classes, known[1])
+    if location.extra_train:
+        extra = _extra(location, splits, classes)
+        splits["train"] = splits["train"] + extra
+        fingerprint += "+" + _fingerprint({"extra": extra}, {"extra": _digests(extra)})
+    return Dataset(splits, classes, fingerprint)
+
+
+def _fingerprint(splits: Splits, digests: dict[str, np.ndarray]) -> str:
+    fingerprint = hashlib.sha256()
+    for name, split in sorted(splits.items()):
+        fingerprint.update(repr((name, [example.label for example in split])).encode())
+        fingerprint.update(digests[name].tobytes())
+    return fingerprint.hexdigest()
 
 
 def _read(path: str, location: Location) -> Splits:
@@ -74,7 +83,9 @@ def _read(path: str, location: Location) -> Splits:
     if path.startswith(sources.TFDS):
         from skim.data.tfds import read_tfds  # Slow to import, and most runs do without.
 
-        columns = columns._replace(texts=corpora.TFDS_TEXTS.get(location.corpus or "", columns.texts))
+        columns = columns._replace(
+            texts=corpora.TFDS_TEXTS.get(location.corpus or "", columns.texts)
+        )
         return read_tfds(path.removeprefix(sources.TFDS), location.tfds_dir, columns)
     root = epath.Path(path).expanduser()
     if not root.exists():

@@ -53,7 +53,9 @@ def read_table(path: epath.Path, columns: Columns, *, labelled: bool = True) -> 
         place = f"{path.name} line {line}"
         if isinstance(record.get(records.find_column(record, columns.label) or ""), list | dict):
             raise ValueError(f"{place} has several labels; a text may have only one.")
-        examples.append(Example(columns.text_of(record), records.cell(record, columns.label), place))
+        examples.append(
+            Example(columns.text_of(record), records.cell(record, columns.label), place)
+        )
     return examples
 
 
@@ -78,7 +80,10 @@ def read_inputs(files: Sequence[str], columns: Columns) -> Iterator[records.Reco
         path = None if name == "-" else epath.Path(name)
         if path and path.is_dir():
             for file in FOLDERS.find([name]):
-                yield {"file": file, columns.texts[0]: read_whole(epath.Path(file), columns.encoding)}
+                yield {
+                    "file": file,
+                    columns.texts[0]: read_whole(epath.Path(file), columns.encoding),
+                }
         elif path and records.is_table(path):
             rows = records.read(path, columns.texts, columns.encoding, HINT)
             yield from (record for _, record in rows)

@@ -19,9 +19,7 @@ _UNSPACED = "".join(
     for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 )
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
-_WORD = regex.compile(
-    rf"(?V1){_LETTER}+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|{_LETTER}+|(?!\s)\X"
-)
+_WORD = regex.compile(rf"(?V1){_LETTER}+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|{_LETTER}+|(?!\s)\X")
 _LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _INVISIBLE = "\u00ad\u200b\u200e\u200f\u2060\ufeff"
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", _INVISIBLE)
@@ -51,7 +49,9 @@ def chunks(text: str) -> list[str]:
 def count_words(texts: Iterable[str]) -> collections.Counter[str]:
     """How often each word occurs."""
     counts: collections.Counter[str] = collections.Counter()
-    for chunk, count in collections.Counter(itertools.chain.from_iterable(map(chunks, texts))).items():
+    for chunk, count in collections.Counter(
+        itertools.chain.from_iterable(map(chunks, texts))
+    ).items():
         for word in _split(chunk):
             counts[word] += count
     return counts

@@ -26,7 +26,7 @@ def choose_vocabulary(
 
 
 def read_glove(path: str, features: int, wanted: Mapping[str, int], others: int) -> Vectors:
-    """The vectors of the `wanted` words and of the file's first `others`, which are the commonest."""
+    """The vectors of the `wanted` words, and of the file's first (and commonest) `others`."""
     if not (file := epath.Path(path).expanduser()).exists() or file.is_dir():
         raise ValueError(f"data.glove is {path}, which is no file; name a GloVe text file.")
     vectors: dict[str, np.ndarray] = {}
@@ -65,7 +65,9 @@ def embedding_table(
     vocabulary: Vocabulary, vectors: Vectors, features: int, scale: float, seed: int
 ) -> np.ndarray:
     """`[tokens, features]` each word's vector, or else a random one."""
-    table = scale * np.random.default_rng(seed).standard_normal((len(vocabulary), features), np.float32)
+    table = scale * np.random.default_rng(seed).standard_normal(
+        (len(vocabulary), features), np.float32
+    )
     for word, number in vocabulary.numbers.items():
         if word in vectors:
             table[number] = vectors[word]

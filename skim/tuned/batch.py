@@ -3,7 +3,7 @@
 All rows skim until enough of them wait for a read; then the big cell serves those in one full
 matmul. In lockstep, the few rows that read at each step would not repay loading its weights.
 
-Axes: see `skim.cells`. The head is held as `[K, B]`, since K is too short to fill a vector register.
+Axes: see `skim.cells`. The head is held as `[K, B]`, as K is too short to fill a vector register.
 """
 
 import dataclasses

@@ -59,7 +59,9 @@ def choose(cells: Cells, from_input: jax.Array, from_state: jax.Array) -> jax.Ar
 
     Comparisons fuse into their neighbours, where `argmax` would be an operation of its own.
     """
-    best, *others = (from_input[i] + from_state[i] for i in range(cells.first_logit, len(from_input)))
+    best, *others = (
+        from_input[i] + from_state[i] for i in range(cells.first_logit, len(from_input))
+    )
     choice = jnp.zeros_like(best, jnp.int32)
     for number, logit in enumerate(others, 1):
         choice, best = jnp.where(logit > best, number, choice), jnp.maximum(best, logit)

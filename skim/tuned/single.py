@@ -61,13 +61,17 @@ def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tupl
             skim,
             (clock, from_state(heads), heads, notes.choices, notes.after_skim),
         )
-        state = tuple(jnp.concatenate([new, old[head:]]) for new, old in zip(heads, state, strict=True))
+        state = tuple(
+            jnp.concatenate([new, old[head:]]) for new, old in zip(heads, state, strict=True)
+        )
         return clock, state, Notes(choices, after_skim, notes.after_read)
 
     def multiply(blocks: _Blocks) -> _Blocks:
         new = weights.big_input(get(sequence.inputs, _at(order, blocks.ready)))
         parts = zip(blocks.products, new, strict=True)
-        return _Blocks(blocks.ready + 1, tuple(_put(old, part, blocks.ready) for old, part in parts))
+        return _Blocks(
+            blocks.ready + 1, tuple(_put(old, part, blocks.ready) for old, part in parts)
+        )
 
     def read_then_skims(carry: tuple) -> tuple:
         clock, state, notes, blocks = carry

@@ -8,7 +8,10 @@ import pytest
 from helpers import ROOT
 
 # For each family, its application code. The rest of it is model code.
-APPLICATION = {"vmoe_jax": {"task", "classifier", "data"}}
+APPLICATION = {
+    "skim": {"task", "classifier", "objective", "data"},
+    "vmoe_jax": {"task", "classifier", "data"},
+}
 MODEL_IMPORTS = {"jax", "flax", "chex", "numpy", "msgpack", "etils", *sys.stdlib_module_names}
 
 

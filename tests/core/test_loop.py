@@ -170,3 +170,25 @@ def test_a_damaged_or_newer_workdir_is_named(tmp_path):
     (tmp_path / "run.json").write_text("{")
     with pytest.raises(ValueError, match=r"run\.json is damaged"):
         train(tmp_path)
+
+
+def test_stops_early_and_stays_stopped_until_patience_is_raised(tmp_path):
+    task = Line(scores=[1, 5, 2, 3, 6, 0, 0, 0, 0])
+    options = {"train__steps": 200, "train__checkpoint_every": 100}
+    result = train(tmp_path, task, train__patience=20, **options)
+    assert (result["step"], result["best_step"], result["split"]) == (40, 20, "val")
+    assert metric_rows(tmp_path)[-1]["step"] == 40
+
+    before = snapshot(tmp_path)
+    assert train(tmp_path, task, train__patience=20, **options) == result
+    assert snapshot(tmp_path) == before
+    result = train(tmp_path, task, train__patience=30, **options)
+    assert (result["step"], result["best_step"]) == (80, 50)
+
+
+def test_an_interrupted_run_stops_early_at_the_same_step(tmp_path):
+    options = {"train__patience": 30, "train__checkpoint_every": 5}
+    with pytest.raises(FloatingPointError):
+        train(tmp_path, Line(nan_at=28, scores=[5, 1]), **options)
+    result = train(tmp_path, Line(scores=[2, 3]), **options)
+    assert (result["step"], result["best_step"]) == (40, 10)

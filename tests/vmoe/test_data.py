@@ -7,7 +7,7 @@ import struct
 import jax
 import numpy as np
 import pytest
-from helpers import COLOURS, ROOT, noisy_image, write_classes
+from helpers import COLOURS, ROOT, noisy_image, prepare_tfds, write_classes
 from PIL import Image
 
 from gatework import config as configs
@@ -183,37 +183,19 @@ def test_a_bad_npz_is_explained(tmp_path, arrays, message):
 @pytest.fixture(scope="module")
 def tfds_dir(tmp_path_factory):
     """A real array_record dataset, with a palette PNG and a CMYK JPEG among its images."""
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
     folder = tmp_path_factory.mktemp("tfds")
     files = [folder / f"{i}.{'jpg' if i == 1 else 'png'}" for i in range(30)]
     for i, file in enumerate(files):
         Image.fromarray(IMAGES[i]).convert({0: "P", 1: "CMYK"}.get(i, "RGB")).save(file)
 
-    class Colours(tfds.core.GeneratorBasedBuilder):
-        VERSION = tfds.core.Version("1.0.0")
+    def features(tfds):
+        label = tfds.features.ClassLabel(names=list(COLOURS))
+        return {"image": tfds.features.Image(), "label": label}
 
-        def _info(self):
-            label = tfds.features.ClassLabel(names=list(COLOURS))
-            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "label": label})
-            return tfds.core.DatasetInfo(builder=self, features=features)
-
-        def _split_generators(self, manager):
-            return {
-                "train": self._generate_examples(range(24)),
-                "validation": self._generate_examples(range(24, 30)),
-                "test": self._generate_examples(range(3), labelled=False),
-            }
-
-        def _generate_examples(self, rows, labelled=True):
-            for i in rows:
-                yield i, {"image": str(files[i]), "label": int(LABELS[i]) if labelled else -1}
-
-    Colours(data_dir=folder, file_format="array_record").download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    rows = [{"image": str(file), "label": int(y)} for file, y in zip(files, LABELS, strict=True)]
+    unlabelled = [{**row, "label": -1} for row in rows[:3]]
+    splits = {"train": rows[:24], "validation": rows[24:], "test": unlabelled}
+    prepare_tfds(folder, "colours", features, splits)
     return str(folder)
 
 
