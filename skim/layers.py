@@ -16,11 +16,10 @@ from flax.linen.recurrent import flip_sequences
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from skim import flops, masked
-from skim.cells import GRU, LSTM, Affine, Cells, Kind, Result, Sequences, State, Weights
+from skim import dispatch, flops
+from skim.cells import GRU, LSTM, Affine, Cells, Kind, Sequences, State, Weights
 from skim.parameters import CellParameters, Linear, side_by_side
 from skim.trace import Trace
-from skim.tuned import inference
 
 Carry = Any  # (c, h) for an LSTM and h for a GRU, each [B, D].
 
@@ -116,7 +115,13 @@ class SkimRNN(nn.Module):
             tuple(part.reshape(rows, self.features) for part in state),
             self._offsets(rows, steps, threshold, noisy=train or sample),
         )
-        result = self._run(sequences, jnp.asarray(temperature) if train else None)
+        result = dispatch.run(
+            self._cells(),
+            self.implementation,
+            self._weights(input_features),
+            sequences,
+            jnp.asarray(temperature, jnp.float32) if train else None,
+        )
 
         def like_inputs(array: jax.Array) -> jax.Array:
             array = flip(array) if reverse and _first(keep_order, self.keep_order) else array
@@ -133,9 +138,9 @@ class SkimRNN(nn.Module):
         )
 
     @nn.nowrap
-    def flops(self, input_features: int, choices: ArrayLike) -> flops.Flops:
-        """The work for tokens of which `choices[i]` went to cell `i`; see `skim.flops`."""
-        return flops.count(self._cells(), input_features, self.features, choices)
+    def flops(self, input_features: int, tokens: ArrayLike) -> flops.Flops:
+        """The work when the big cell takes `tokens[0]` tokens and small cell `i`, `tokens[i]`."""
+        return flops.count(self._cells(), input_features, self.features, tokens)
 
     @nn.nowrap
     def _cells(self) -> Cells:
@@ -209,16 +214,6 @@ class SkimRNN(nn.Module):
         side.append((Affine((of_input,), (bias,)), Affine((of_state,), (jnp.zeros_like(bias),))))
         return Weights(*big, *(side_by_side(list(maps)) for maps in zip(*side, strict=True)))
 
-    def _run(self, sequences: Sequences, temperature: jax.Array | None) -> Result:
-        if self.implementation not in (None, "tuned", "masked"):
-            raise ValueError(f"implementation is {self.implementation!r}; use tuned or masked.")
-        cells, weights = self._cells(), self._weights(sequences.inputs.shape[-1])
-        default = "tuned" if jax.default_backend() == "cpu" else "masked"
-        can_skip = cells.small and temperature is None and sequences.inputs.size
-        if can_skip and (self.implementation or default) == "tuned":
-            return _tuned(cells, weights, sequences)
-        return _masked(cells, weights, sequences, temperature)
-
 
 class SkimLSTM(SkimRNN):
     """A skimming LSTM. Its parameters under "big" are those of `flax.linen.LSTMCell`."""
@@ -272,11 +267,6 @@ class Bidirectional(nn.Module):
             self.merge_fn(*outputs),
             traces if return_trace else None,
         )
-
-
-# Jitted, so that a layer called outside `jit` compiles once for each shape and not at each call.
-_tuned = jax.jit(inference.run, static_argnums=0)
-_masked = jax.jit(masked.run, static_argnums=0)
 
 
 def _first(argument: bool | None, field: bool) -> bool:

@@ -16,7 +16,10 @@ def random_inputs(*shape, seed=0):
 def random_variables(module, *inputs, seed=0):
     """Made without running `init`, whose orthogonal matrices are slow to compile."""
     shapes = jax.eval_shape(module.init, jax.random.key(0), *(inputs or [random_inputs(1, 1)]))
-    return perturbed(jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes), 0.4, seed)
+    variables = perturbed(jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes), 0.4, seed)
+    if gate := variables["params"].get("gate"):
+        gate["kernel"][:INPUTS] *= 4  # Or else the state may lock it onto one choice.
+    return variables
 
 
 def everything(layer, **fixed):
