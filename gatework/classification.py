@@ -84,8 +84,8 @@ def hold_out(labels: np.ndarray, digests: np.ndarray, fractions: Sequence[float]
 
 def loose(name: str) -> str:
     """What the spellings of one class name have in common."""
-    # macOS stores accents apart from their letters.
-    return unicodedata.normalize("NFC", name).casefold().strip()
+    # macOS stores accents apart from their letters, and East Asian keyboards type wide ones.
+    return unicodedata.normalize("NFKC", name).casefold().strip().removesuffix(".")
 
 
 def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> list[int]:

@@ -114,8 +114,10 @@ def _read_table(
                 f"{path}, line {number}: {len(row)} fields under {len(header)} column names. Put "
                 f"a field that holds {separator!r} in double quotes."
             )
+        # A spreadsheet saves an empty row as bare separators, and joined files repeat their header.
+        # With one column, neither can be told from a value.
         fields = [field.strip() for field in row]
-        if any(fields) and fields != header:  # Files that were joined repeat their header.
+        if fields and (len(header) == 1 or (any(fields) and fields != header)):
             yield number, dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
 
 
@@ -153,7 +155,7 @@ def _is_one_row_a_line(path: epath.Path, encoding: str, skip: int, width: int) -
 
 
 def _split_at_tabs(line: str) -> list[str]:
-    fields = line.rstrip("\r\n").split("\t")
+    fields = line.rstrip("\r\n").split("\t") if line.strip() else []
     return [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(f)) else f for f in fields]
 
 

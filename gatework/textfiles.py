@@ -47,9 +47,9 @@ def _decoded(binary: Any, name: str, encoding: str) -> Iterator[str]:
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     text = io.TextIOWrapper(binary, codec, newline="")
     try:
-        for line in text:
-            if "\0" in line:
-                raise UnicodeError("it holds NUL characters")
+        for number, line in enumerate(text):
+            if number == 0 and "\0" in line:  # UTF-16 without a byte-order mark is valid UTF-8.
+                raise UnicodeError("its first line holds NUL characters")
             yield line
     except UnicodeError as error:
         cause = (

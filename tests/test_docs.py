@@ -6,7 +6,10 @@ import pytest
 from helpers import ROOT
 
 
-@pytest.mark.parametrize(("page", "result"), [("README.md", "y"), ("docs/vmoe.md", "out")])
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [("README.md", "trace"), ("docs/vmoe.md", "out"), ("docs/skim.md", "gradient")],
+)
 def test_python_examples(page, result):
     names = {"__name__": __name__}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):

@@ -114,7 +114,7 @@ def _tidy(label: str) -> str:
 
 
 def _training_classes(splits: Splits, path: str) -> list[str]:
-    """The sorted labels. Of those that differ only in letter case, the commonest stands for all."""
+    """The sorted labels. Of several spellings of one, the commonest stands for all."""
     if "train" not in splits:
         raise ValueError(f"{path} has no train split, only {list(splits)}; add one.")
     counts = collections.Counter(example.label for example in splits["train"])
@@ -134,6 +134,10 @@ def _training_classes(splits: Splits, path: str) -> list[str]:
             f"{path} has {len(classes)} different labels in {counts.total()} rows, such as "
             f"{classes[0][:40]!r}; check data.label_column."
         )
+    if lone := [
+        label for label, *others in spellings.values() if counts[label] == 1 and not others
+    ]:
+        log.warning("These classes have one text each, and may be typing mistakes: %.300s", lone)
     return classes
 
 

@@ -21,7 +21,7 @@ _UNSPACED = "".join(
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(rf"(?V1){_LETTER}+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|{_LETTER}+|(?!\s)\X")
 _LINE_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
-_INVISIBLE = "\u00ad\u200b\u200e\u200f\u2060\ufeff"
+_INVISIBLE = "\0\u00ad\u200b\u200e\u200f\u2060\ufeff"
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", _INVISIBLE)
 _CACHED_CHUNKS = 2**18
 _LONGEST_CACHED = 40

@@ -99,28 +99,47 @@ class _Loop:
 
     def read(self, count: int, p: _Progress) -> _Progress:
         """Runs the big cell for up to `count` waiting rows, those furthest behind first."""
-        rows = jnp.arange(self.rows)
-        if count < self.rows:
-            rows = jnp.argsort(jnp.where(p.waiting, p.clock, jnp.iinfo(jnp.int32).max))[:count]
-        clock = get(p.clock, rows)
+        rows = _Rows(p, count)
+        clock = rows.take(p.clock)
         state = tuple(
-            jnp.concatenate([get(head.T, rows), get(tail, rows)], 1)
+            jnp.concatenate([rows.take(head.T), rows.take(tail)], 1)
             for head, tail in zip(p.head, p.tail, strict=True)
         )
-        x = get(self.sequences.inputs, (rows, clock))
+        x = get(self.sequences.inputs, (rows.index, clock))
         state = self.cells.read(self.big_input(x), self.big_state(state[-1]), state)
         heads, tails = zip(*(jnp.split(part, [self.cells.head], 1) for part in state), strict=True)
-
-        rows = jnp.where(get(p.waiting, rows), rows, self.rows)  # The others' results are dropped.
-        columns = slice(None), rows
+        at = rows.served, clock
         return _Progress(
-            clock=put(p.clock, rows, clock + 1),
-            waiting=put(p.waiting, rows, False),
-            head=tuple(put(old, columns, new.T) for old, new in zip(p.head, heads, strict=True)),
-            tail=tuple(put(old, rows, new) for old, new in zip(p.tail, tails, strict=True)),
-            from_tail=put(p.from_tail, columns, self.side.from_tail(tails[-1]).T),
+            clock=rows.update(p.clock, clock + 1),
+            waiting=rows.update(p.waiting, False),
+            head=tuple(rows.update(old, new.T, 1) for old, new in zip(p.head, heads, strict=True)),
+            tail=tuple(map(rows.update, p.tail, tails)),
+            from_tail=rows.update(p.from_tail, self.side.from_tail(tails[-1]).T, 1),
             notes=p.notes._replace(
-                choices=put(p.notes.choices, (rows, clock), 0),
-                after_read=put(p.notes.after_read, (rows, clock), state[-1]),
+                choices=put(p.notes.choices, at, 0),
+                after_read=put(p.notes.after_read, at, state[-1]),
             ),
         )
+
+
+class _Rows:
+    """The `count` rows that a read takes. All of the batch needs no gather and no scatter.
+
+    Attributes:
+        index: `[count]` the rows. Those that do not wait only fill up the matmul.
+        served: the same, but out of bounds for those, so that their results are dropped.
+    """
+
+    def __init__(self, p: _Progress, count: int) -> None:
+        self._waiting, self._all = p.waiting, count == len(p.waiting)
+        urgency = jnp.where(p.waiting, p.clock, jnp.iinfo(jnp.int32).max)
+        self.index = jnp.arange(count) if self._all else jnp.argsort(urgency)[:count]
+        self.served = jnp.where(self.take(p.waiting), self.index, len(p.waiting))
+
+    def take(self, array: jax.Array) -> jax.Array:
+        return array if self._all else get(array, self.index)
+
+    def update(self, old: jax.Array, new: jax.Array | bool, axis: int = 0) -> jax.Array:
+        if self._all:
+            return jnp.where(lax.broadcast_in_dim(self._waiting, old.shape, (axis,)), new, old)
+        return put(old, (*[slice(None)] * axis, self.served), new)

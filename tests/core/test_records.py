@@ -67,6 +67,13 @@ def test_line_numbers_count_the_lines_inside_a_field(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_lone_column_keeps_every_value(tmp_path, name):
+    (path := epath.Path(tmp_path / name)).write_text('text\n""\n\ntext\nwide\0\n')
+    found = [record["text"] for _, record in records.read(path, ["text"], "utf-8", "")]
+    assert found == ["", "text", "wide\0"]
+
+
 def test_a_named_encoding_and_a_long_field(tmp_path):
     assert read(tmp_path, CLEAN.encode("utf-16"), encoding="utf-16") == ROWS
     assert read(tmp_path, f"text,label\n{'word ' * 100_000},a") == [("word " * 100_000, "a")]

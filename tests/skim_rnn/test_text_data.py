@@ -69,7 +69,7 @@ def test_every_layout_gives_the_same_splits(tmp_path):
 
     lines = [json.dumps({"text": text, "label": label}) for text, label in ROWS]
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
-    sloppy = [(text, f" {y.upper()} " if i % 3 == 0 else y) for i, (text, y) in enumerate(ROWS)]
+    sloppy = [(text, f" {y.upper()}. " if i % 3 == 0 else y) for i, (text, y) in enumerate(ROWS)]
     write_table(tmp_path / "sloppy.tsv", sloppy, delimiter="\t")
     for name in ("a.jsonl.gz", "sloppy.tsv"):
         assert open_data(tmp_path / name).record == want.record
