@@ -39,6 +39,7 @@ class Kind(NamedTuple):
         biased: the parameters that have a bias.
         memory: the parameter whose bias, when raised, makes the cell keep its state.
         parts: the number of arrays in the state.
+        adds: whether it uses each gate's two products only as their sum.
         update: the next state, from each gate's products with x and with h.
     """
 
@@ -46,11 +47,12 @@ class Kind(NamedTuple):
     biased: tuple[str, ...]
     memory: str
     parts: int
+    adds: bool
     update: Callable[[Gates, Gates, State], State]
 
 
-LSTM = Kind("ifgo", ("hi", "hf", "hg", "ho"), "hf", 2, _lstm)
-GRU = Kind("rzn", ("ir", "iz", "in", "hn"), "iz", 1, _gru)
+LSTM = Kind("ifgo", ("hi", "hf", "hg", "ho"), "hf", parts=2, adds=True, update=_lstm)
+GRU = Kind("rzn", ("ir", "iz", "in", "hn"), "iz", parts=1, adds=False, update=_gru)
 
 
 class Affine(NamedTuple):
@@ -82,10 +84,6 @@ class Weights(NamedTuple):
     side_state: Affine
 
 
-# The gate is computed in float32 on any hardware, and the small cells ride along in its matmul.
-SIDE_PRECISION = lax.Precision.HIGHEST
-
-
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """A big cell, and small ones of these widths. A width of 0 skips."""
@@ -111,6 +109,20 @@ class Cells:
             for blocks in (from_input, from_state)
         )
         return self.kind.update(next(gates), next(gates), state)
+
+    def reader(self, weights: Weights) -> Callable[[jax.Array, State], State]:
+        """`read` as a function of x and the state, in as few matmuls as the cell allows."""
+        of_input, of_state = weights.big_input.fused(), weights.big_state.fused()
+        if not self.kind.adds:
+            return lambda x, state: self.read(of_input(x), of_state(state[-1]), state)
+        kernel = jnp.concatenate(of_input.kernels + of_state.kernels)
+        both = Affine((kernel,), (of_input.biases[0] + of_state.biases[0],))
+
+        def read(x: jax.Array, state: State) -> State:
+            (product,) = both(jnp.concatenate([x, state[-1]], -1))
+            return self.read([product], [jnp.zeros_like(product)], state)
+
+        return read
 
     def skim(
         self, from_input: jax.Array, from_state: jax.Array, head: State, axis: int

@@ -20,7 +20,7 @@ from gatework import classification, records
 from gatework.config import between
 from gatework.mesh import AXES
 from gatework.task import Metrics, Params
-from skim.data.batches import Batch, sorted_batches
+from skim.data.batches import PIECE, Batch, sorted_batches
 from skim.data.files import read_inputs
 from skim.data.source import Columns
 from skim.data.tokens import Vocabulary
@@ -29,8 +29,10 @@ from skim.objective import Objective
 from skim.trace import temperature
 
 THRESHOLD = between(0, 1)
-# Texts are read in pieces of one of these widths, so that any length runs on a compiled shape.
-_SHORT_PIECE, _PIECE = 32, 128
+# Texts are read in pieces of this width or of `PIECE`, so that any length runs on a compiled shape.
+_SHORT_PIECE = 32
+# With more tokens on a device, a call's buffers would be mapped afresh each time, and not reused.
+_PIECE_TOKENS = 8192
 _SORTED_TOGETHER = 8192  # Inputs, of a stream of any length.
 
 
@@ -81,7 +83,8 @@ class Classifier:
         if self.objective.adversarial:
             zeros = jnp.zeros((*batch.tokens.shape, self.network.embedding_features))
             nudge = self.objective.worst_nudge(lambda nudge: run(nudge)[0], zeros, batch)
-        return self.objective(*run(nudge), batch)
+        logits, trace = run(nudge)
+        return self.objective(logits, trace, batch)
 
     def evaluate(self, params: Params, batches: Iterable[Batch]) -> Metrics:
         results = [
@@ -141,17 +144,17 @@ class Classifier:
         self, params: Params, batch: Batch, threshold: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Log-probabilities `[B, C]`, and how many tokens `[B, 1 + L]` each cell took."""
-        rows, width = batch.tokens.shape
-        piece = _SHORT_PIECE if width <= _SHORT_PIECE else _PIECE
-        tokens = np.pad(batch.tokens, ((0, 0), (0, -width % piece)))
+        rows, longest = len(batch.tokens), max(batch.lengths.max(), 1)
+        is_wide = longest > _SHORT_PIECE and rows * PIECE <= _PIECE_TOKENS * self.mesh.size
+        piece = PIECE if is_wide else _SHORT_PIECE
         memory, counts = self._blank(rows), []
-        for start in range(0, width, piece):
-            lengths = np.clip(batch.lengths - start, 0, piece)
+        for start in range(0, longest, piece):
+            tokens, left = batch.tokens[:, start : start + piece], batch.lengths - start
             memory, log_probs, taken = self._read_piece(
-                params, np.float32(threshold), memory, tokens[:, start : start + piece], lengths
+                params, float(threshold), memory, tokens, left
             )
             counts.append(taken)
-        return np.asarray(log_probs), sum(map(np.asarray, counts[1:]), np.asarray(counts[0]))
+        return np.asarray(log_probs), functools.reduce(np.add, map(np.asarray, counts))
 
     @functools.cached_property
     def _blank(self) -> Any:
@@ -167,9 +170,10 @@ class Classifier:
             threshold: jax.Array,
             memory: Memory,
             tokens: jax.Array,
-            lengths: jax.Array,
+            left: jax.Array,
         ) -> tuple[Memory, jax.Array, jax.Array]:
             network = self.network.bind({"params": params})
+            lengths = jnp.clip(left, 0, tokens.shape[1])
             memory, trace = network.read(memory, tokens, lengths, threshold=threshold)
             cells = trace.log_probs.shape[-1]
             taken = jax.nn.one_hot(trace.choices, cells, dtype=jnp.int32) * trace.valid[..., None]

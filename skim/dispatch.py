@@ -24,12 +24,15 @@ def run(
     """Training, given a `temperature`; or else inference, by `implementation` or the hardware's."""
     if implementation not in (None, "tuned", "masked"):
         raise ValueError(f"implementation is {implementation!r}; use tuned or masked.")
-    implementation = implementation or ("tuned" if jax.default_backend() == "cpu" else "masked")
+    on_cpu = jax.default_backend() == "cpu"
+    implementation = implementation or ("tuned" if on_cpu else "masked")
     can_skip = cells.small and temperature is None and sequences.inputs.size
 
     def path(weights: Weights, sequences: Sequences, temperature: jax.Array | None) -> Result:
         if can_skip and implementation == "tuned":
-            return inference.run(cells, weights, sequences)
+            # The gate needs full float32. A CPU gives that anyway, and is slower if asked for it.
+            with jax.default_matmul_precision(None if on_cpu else "highest"):
+                return inference.run(cells, weights, sequences)
         return masked.run(cells, weights, sequences, temperature)
 
     sharding = jax.typeof(sequences.inputs).sharding
@@ -43,7 +46,7 @@ def run(
 
 
 def _vary_alike(operands: tuple[Weights, Sequences]) -> tuple[Weights, Sequences]:
-    """Under `shard_map`, a loop's state must vary from the start over all axes that it ever will."""
+    """Under `shard_map`, a loop's state must vary from the start over every axis it ever will."""
 
     def varying(array: jax.Array) -> frozenset[str]:
         return jax.typeof(array).manual_axis_type.varying

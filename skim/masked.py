@@ -10,23 +10,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from skim.cells import SIDE_PRECISION, Cells, Result, Sequences, State, Weights
+from skim.cells import Cells, Result, Sequences, State, Weights
+
+# The gate is computed in float32 on any hardware, and the small cells ride along in its matmul.
+_SIDE_PRECISION = lax.Precision.HIGHEST
 
 
 def run(
     cells: Cells, weights: Weights, sequences: Sequences, temperature: jax.Array | None = None
 ) -> Result:
     """With a `temperature`, mixes the cells' states by a softmax of the logits plus offsets."""
-    big_input, big_state = weights.big_input.fused(), weights.big_state.fused()
-    head, first_logit = cells.head, cells.first_logit
+    big_cell, head, first_logit = cells.reader(weights), cells.head, cells.first_logit
 
     def step(state: State, at_step: tuple[jax.Array, ...]) -> tuple[State, tuple[jax.Array, ...]]:
         x, valid, offsets = at_step
         x = jnp.where(valid[:, None], x, 0)  # A NaN in the padding would reach the gradient.
-        read = cells.read(big_input(x), big_state(state[-1]), state)
-        (from_input,) = weights.side_input(x, SIDE_PRECISION)
-        (from_state,) = weights.side_state(state[-1], SIDE_PRECISION)
-        candidates = [read] + [
+        (from_input,) = weights.side_input(x, _SIDE_PRECISION)
+        (from_state,) = weights.side_state(state[-1], _SIDE_PRECISION)
+        candidates = [big_cell(x, state)] + [
             tuple(
                 jnp.concatenate([new, old[:, head:]], 1)
                 for new, old in zip(skim, state, strict=True)

@@ -93,7 +93,8 @@ class TextClassifier(nn.Module):
                 self.make_rng("dropout"), self.word_dropout, tokens.shape
             )
             tokens = jnp.where(dropped, UNKNOWN, tokens)
-        embedded = self.embed(tokens)  # [B, T, E]
+        # `self.embed(tokens)` would make two more passes over the result, to mark bad tokens.
+        embedded = jnp.take(self.embed.embedding, tokens, 0, mode="clip")  # [B, T, E]
         if nudge is not None:
             valid = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
             norm = jnp.sqrt((embedded**2).sum((1, 2), where=valid[..., None], keepdims=True))

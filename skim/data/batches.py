@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from skim.data.tokens import Vocabulary
 
 log = logging.getLogger("gatework.skim")
 
+PIECE = 128  # Evaluation batches are a multiple of this wide.
 _MAX_BATCH_TOKENS = 2**20  # Keeps one very long text from padding a whole batch to its length.
 
 
@@ -53,7 +55,7 @@ def sorted_batches(
     most = -(-most_rows // devices)
     sizes = sorted({devices * min(rows, most) for rows in (1, 16, most)})
     while len(order):
-        width = max(int(lengths[order[0]]), 1)
+        width = PIECE * math.ceil(max(lengths[order[0]], 1) / PIECE)
         fitting = [rows for rows in sizes if rows * width <= _MAX_BATCH_TOKENS] or sizes[:1]
         # A last few texts take the shape that is compiled already.
         rows = next((rows for rows in fitting if rows >= len(texts)), fitting[-1])

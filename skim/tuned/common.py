@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from skim.cells import SIDE_PRECISION, Affine, Cells
+from skim.cells import Cells
 
 
 class Notes(NamedTuple):
@@ -42,16 +43,19 @@ class Side(NamedTuple):
     Attributes:
         from_input: `[B, T, S]` with x, for all steps at once; the offsets are included.
         head_kernel: `[K, S]`.
-        tail_map: of `h[K:]`, with the bias.
+        tail_kernel: `[S, D - K]`. XLA multiplies a vector faster this way round.
+        bias: `[S]` of the product with h.
     """
 
     from_input: jax.Array
     head_kernel: jax.Array
-    tail_map: Affine
+    tail_kernel: jax.Array
+    bias: jax.Array
 
     def from_tail(self, tail: jax.Array) -> jax.Array:
-        """`[..., S]` for `tail [..., D - K]`."""
-        return self.tail_map(tail, SIDE_PRECISION)[0]
+        """`[S]` for `tail [D - K]`, or `[S, B]` for `tail [B, D - K]`."""
+        product = jnp.dot(self.tail_kernel, tail.T)
+        return product + lax.broadcast_in_dim(self.bias, product.shape, (0,))
 
 
 def choose(cells: Cells, from_input: jax.Array, from_state: jax.Array) -> jax.Array:

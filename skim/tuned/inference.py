@@ -8,23 +8,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from skim import masked
-from skim.cells import SIDE_PRECISION, Affine, Cells, Result, Sequences, Weights
+from skim.cells import Cells, Result, Sequences, Weights
 from skim.tuned import batch, single
 from skim.tuned.common import Notes, Side, get
 
 # Up to this many rows, taking them one at a time is faster.
-_MAX_SINGLE_ROWS = 4
+_MAX_SINGLE_ROWS = 2
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(cells: Cells, weights: Weights, sequences: Sequences) -> Result:
     """Equals `masked.run` without a temperature, which also gives its derivatives."""
-    (from_input,) = weights.side_input(sequences.inputs, SIDE_PRECISION)  # [B, T, S]
-    (kernel,), biases = weights.side_state
+    (from_input,) = weights.side_input(sequences.inputs)  # [B, T, S]
+    (kernel,), (bias,) = weights.side_state
     side = Side(
         from_input + jnp.pad(sequences.offsets, ((0, 0), (0, 0), (cells.first_logit, 0))),
         kernel[: cells.head],
-        Affine((kernel[cells.head :],), biases),
+        kernel[cells.head :].T,
+        bias,
     )
     if len(from_input) > _MAX_SINGLE_ROWS:
         state, notes = batch.run(cells, weights, side, sequences)
@@ -38,7 +39,7 @@ def run(cells: Cells, weights: Weights, sequences: Sequences) -> Result:
     outputs = _outputs(notes, first, valid)
     # Few callers want the logits. Computed here and not in the loop, they cost nothing if unused.
     gate = jax.tree.map(lambda array: array[..., cells.first_logit :], weights.side_state)
-    (before,), (after,) = gate(first[:, None], SIDE_PRECISION), gate(outputs, SIDE_PRECISION)
+    (before,), (after,) = gate(first[:, None]), gate(outputs)
     logits = from_input[..., cells.first_logit :] + jnp.concatenate([before, after[:, :-1]], 1)
     return Result(state, outputs, notes.choices * valid, jnp.where(valid[..., None], logits, 0))
 
@@ -53,14 +54,23 @@ def _outputs(notes: Notes, first: jax.Array, valid: jax.Array) -> jax.Array:
 
     It works in place, a row at a time: the fresh pages of a second array would cost more.
     """
+    rows, steps = notes.choices.shape
     read, head = notes.choices == 0, notes.after_skim.shape[-1]
-    last_read = lax.cummax(jnp.where(read, jnp.arange(read.shape[1])[None], -1), 1)
+    last_read = lax.cummax(jnp.where(read, jnp.arange(rows * steps).reshape(rows, steps), -1), 1)
 
-    def fill(row: jax.Array, outputs: jax.Array) -> jax.Array:
-        source = last_read[row]
-        held = jnp.where(source[:, None] < 0, first[row][None], get(outputs, (row, source)))
-        heads = jnp.where(read[row][:, None], held[:, :head], notes.after_skim[row])
-        filled = jnp.where(valid[row][:, None], jnp.concatenate([heads, held[:, head:]], 1), 0)
-        return lax.dynamic_update_index_in_dim(outputs, filled, row, 0)
+    def gather(row: jax.Array | int, outputs: jax.Array) -> jax.Array:
+        source = get(last_read, row)
+        held = get(lax.collapse(outputs, 0, 2), source)
+        held = jnp.where(source[:, None] < 0, get(first, row)[None], held)
+        return jnp.where(get(valid, row)[:, None], held, 0)
 
-    return lax.fori_loop(0, len(read), fill, notes.after_read)
+    def write(row: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # A row is written a turn after it is gathered, or XLA would copy all rows at each turn.
+        outputs, held = carry
+        heads = jnp.where(get(skimmed, row)[:, None], get(notes.after_skim, row), held[:, :head])
+        for part in (held, heads):
+            outputs = lax.dynamic_update_index_in_dim(outputs, part, row, 0)
+        return outputs, gather(row + 1, outputs)
+
+    skimmed = valid & ~read
+    return lax.fori_loop(0, rows, write, (notes.after_read, gather(0, notes.after_read)))[0]

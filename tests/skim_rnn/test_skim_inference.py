@@ -15,7 +15,7 @@ import skim
 from skim import SkimGRU, SkimLSTM
 
 # The masked path, and the tuned one for sequences one at a time and for a batch.
-PATHS = pytest.mark.parametrize(("path", "rows"), [("masked", 3), ("tuned", 3), ("tuned", 24)])
+PATHS = pytest.mark.parametrize(("path", "rows"), [("masked", 3), ("tuned", 2), ("tuned", 24)])
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ PATHS = pytest.mark.parametrize(("path", "rows"), [("masked", 3), ("tuned", 3), 
         (SkimLSTM, (2, 5, 0), "tuned", 20),
         (SkimGRU, 0, "tuned", 7),
         (SkimGRU, (2, 5, 0), "masked", 3),
-        (SkimGRU, (2, 5, 0), "tuned", 3),
+        (SkimGRU, (2, 5, 0), "tuned", 2),
         (SkimGRU, 4, "tuned", 20),
     ],
 )
