@@ -22,6 +22,16 @@ import skim
 from skim import task
 
 SEEDS = {"sst2": 3, "sst2_phrases": 3, "rotten_tomatoes": 3, "imdb": 1, "ag_news": 1}
+WITH_PHRASES = {
+    "data.vocabulary_size": 30_000,
+    "model.word_dropout": 0.0,
+    "loss.adversarial": 0.12,
+    "loss.skim_rate": 0.63,
+    "train.steps": 1500,
+    "train.batch_size": 128,
+    "train.eval_every": 100,
+    "train.patience": None,
+}
 MODELS = ("LSTM", "Narrow LSTM", "Skim-LSTM")
 
 
@@ -32,8 +42,7 @@ def configure(name: str, model: str, seed: int, args: argparse.Namespace) -> Con
     config.seed, config.data.path, config.data.glove = seed, str(args.data / corpus), args.glove
     if name != corpus:
         config.data.extra_train = str(args.data / corpus / "glue")
-        config.train.steps, config.train.batch_size = 2000, 128
-        config.train.eval_every, config.train.patience = 100, 1000
+        gatework.config.override(config, WITH_PHRASES)
     config.model.skim = model == "Skim-LSTM"
     if model == "Narrow LSTM":
         config.model.features = equal_cost_width(config)

@@ -44,11 +44,13 @@ class Workload:
 
     def ours(self, rate: float) -> Call:
         """Skims `rate` of the tokens."""
-        threshold = 1 - rate
-        for _ in range(4 if rate else 0):
+        low, high = 0.0, 1.0
+        for _ in range(20):
+            threshold = (low + high) / 2 if rate else 1.0
             _, trace = self._apply(self.variables, self.x, threshold=threshold, return_trace=True)
-            threshold = float(np.quantile(np.exp(trace.log_probs[..., 1]), 1 - rate))
-        _, trace = self._apply(self.variables, self.x, threshold=threshold, return_trace=True)
+            if abs(trace.skim_rate - rate) < 0.002:
+                break
+            low, high = (threshold, high) if trace.skim_rate > rate else (low, threshold)
         np.testing.assert_allclose(trace.skim_rate, rate, atol=0.01)
         return lambda: self._apply(self.variables, self.x, threshold=threshold).block_until_ready()
 

@@ -171,6 +171,7 @@ class SkimRNN(nn.Module):
         small = len(self._cells().small)
         # p(skim) > threshold just when its logit exceeds that of reading by logit(threshold).
         margin = jax.scipy.special.logit(jnp.clip(jnp.asarray(threshold, jnp.float32), 0, 1))
+        margin = jnp.nan_to_num(margin, posinf=1e9, neginf=-1e9)  # Training takes its softmax.
         offsets = jnp.zeros(1 + small, jnp.float32).at[0].set(margin if small else 0)
         offsets = jnp.broadcast_to(offsets, (rows, steps, 1 + small))
         if not (noisy and small) or self.is_initializing():
@@ -209,7 +210,7 @@ class SkimRNN(nn.Module):
         if cells.small:
             kernel, bias = Linear(shape, self.kernel_init, 0.0, self.param_dtype, name="gate")()
         else:
-            kernel, bias = jnp.zeros(shape), jnp.zeros(1)
+            kernel, bias = jnp.zeros(shape, jnp.float32), jnp.zeros(1, jnp.float32)
         of_input, of_state = jnp.split(kernel, [input_features])
         side.append((Affine((of_input,), (bias,)), Affine((of_state,), (jnp.zeros_like(bias),))))
         return Weights(*big, *(side_by_side(list(maps)) for maps in zip(*side, strict=True)))
@@ -279,13 +280,13 @@ def _pack(carry: Any, outputs: jax.Array, trace: Any) -> Any:
 
 
 def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def _checked_lengths(lengths: Any, batch: tuple[int, ...], steps: int) -> jax.Array:
     if lengths is None:
         return jnp.full(batch, steps, jnp.int32)
-    lengths = lengths if _is_traced(lengths) else np.asarray(lengths)
+    lengths = jnp.asarray(lengths) if _is_traced(lengths) else np.asarray(lengths)
     if lengths.shape != batch or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
             f"seq_lengths is {lengths.dtype}{list(lengths.shape)}; use integers of shape {batch}."

@@ -27,7 +27,7 @@ class Linear(nn.Module):
 
         kernel, width = self.param("kernel", draw), self.shape[1]
         if self.bias is None:
-            return kernel, jnp.zeros(width)
+            return kernel, jnp.zeros(width, jnp.float32)
         bias = self.param("bias", nn.initializers.constant(self.bias), (width,), self.param_dtype)
         return kernel, bias.astype(jnp.float32)
 

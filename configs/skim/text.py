@@ -49,7 +49,7 @@ def get_config() -> ConfigDict:
     # If set, the weight of the paper's skim loss, which replaces that; or one for each small cell.
     config.loss.gamma = placeholder(object)
     config.loss.anneal = 0.5  # The fraction of train.steps in which the temperature falls to 0.5.
-    config.loss.adversarial = 0.05  # Size of a hostile change to the embeddings, relative to them.
+    config.loss.adversarial = 0.02  # Size of a hostile change to the embeddings, relative to them.
     config.loss.balance = 1.0  # 1 trains as if all classes were equally common; 0 as they are.
 
     # How the same model is computed. None picks by hardware.

@@ -35,7 +35,7 @@ def run(cells: Cells, weights: Weights, side: Side, sequences: Sequences) -> tup
 
 
 def _flat(array: jax.Array) -> jax.Array:
-    """`[B * T, ...]`. XLA gathers by one index several times faster than by two."""
+    """`[B * T, ...]`. A token then has one index, which is quicker to gather by than two."""
     return lax.collapse(array, 0, 2)
 
 

@@ -1,9 +1,9 @@
 """The loop over one sequence: an outer loop over reads, and an inner one over each run of skims.
 
-A read would spend half its time on x, whose product is ten times cheaper in a matmul of many
-tokens than alone. Which tokens will be read is not known ahead, but the gate's own product with x
+A read would spend half its time on x, whose product is far cheaper in a matmul of many tokens
+than alone. Which tokens will be read is not known ahead, but the gate's own product with x
 foretells it well. So tokens are ranked by that, and multiplied a block of ranks at a time, when a
-read first needs the block. A poor forecast costs time and changes no result.
+read first needs the block. A poor forecast costs time, and changes no result.
 
 Axes: see `skim.cells`, without B. N blocks of M tokens.
 """
@@ -84,7 +84,7 @@ def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tupl
             from_input = [_at(lax.collapse(part, 0, 2), _at(rank, clock)) for part in products]
             state = cells.read(from_input, big_state(state[-1]), state)
             notes = notes._replace(
-                choices=_put(notes.choices, 0, clock),
+                choices=_put(notes.choices, jnp.int32(0), clock),
                 after_read=_put(notes.after_read, state[-1], clock),
             )
             return skims(clock + 1, state, notes)

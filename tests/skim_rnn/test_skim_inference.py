@@ -1,5 +1,8 @@
 """Both inference paths, against NumPy and against Flax's own cells."""
 
+import functools
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -173,6 +176,16 @@ def test_the_default_on_a_cpu_runs_the_big_cell_in_a_loop_of_data_dependent_leng
     assert not loops(SkimLSTM(FEATURES, 3, implementation="masked"))
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+def test_memory_grows_with_the_outputs_and_no_loop_copies_them(rows):
+    layer = SkimLSTM(64, 3)
+    lowered = jax.jit(layer.apply).lower(random_variables(layer), random_inputs(rows, 1000))
+    compiled = lowered.compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * rows * 1000 * 64 * 4
+    loops = compiled.as_text().partition("ENTRY")[0]
+    assert not re.search(rf"f32\[({rows},1000|{rows * 1000}),64\]\S* copy\(", loops)
+
+
 def test_the_tuned_path_has_the_derivatives_of_numpy():
     layer, x = SkimGRU(FEATURES, 3), random_inputs(1, 6)
     variables, direction = random_variables(layer), random_inputs(1, 6, seed=1)
@@ -218,6 +231,16 @@ def test_bfloat16_keeps_a_float32_state_and_lowers_for_accelerators():
     masked = jax.jit(layer.clone(implementation="masked").apply)
     exported = jax.export.export(masked, platforms=["tpu", "cuda"])(variables, x)
     assert "bf16" in exported.mlir_module()
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_state_stays_float32_where_jax_allows_64_bits(rows):
+    layer, x = SkimLSTM(FEATURES, (3, 0)), np.float64(random_inputs(rows, 5))
+    variables = random_variables(layer)
+    with jax.enable_x64():
+        for options in ({}, {"train": True, "rngs": {"skim": jax.random.key(0)}}):
+            y = jax.eval_shape(functools.partial(layer.apply, **options), variables, x)
+            assert y.dtype == jnp.float32
 
 
 def test_bidirectional_layers_stack_and_agree_with_flax():

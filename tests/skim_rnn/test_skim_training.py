@@ -33,6 +33,13 @@ def test_training_mixes_the_states_as_numpy_does(layer, monkeypatch):
     np.testing.assert_allclose(y[0], want, atol=1e-5)
 
 
+def test_training_at_the_highest_threshold_is_plain_training():
+    layer, x = SkimLSTM(FEATURES, 3), random_inputs(2, 5)
+    variables = random_variables(layer)
+    plain = layer.clone(small_features=()).apply(variables, x)
+    assert_trees_close(layer.apply(variables, x, train=True, threshold=1, rngs=RNGS), plain, 1e-6)
+
+
 @pytest.mark.parametrize("mode", ["train", "sample"])
 def test_noise_differs_at_each_step_and_row_and_follows_the_gate(mode):
     layer = SkimLSTM(FEATURES, (3, 0))
