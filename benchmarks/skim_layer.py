@@ -27,7 +27,7 @@ import skim
 SMALL_FEATURES = 10
 RATES = (0.9, 0.6, 0.0)
 SIZES = [f"{batch},256,{width}" for batch in (1, 128) for width in (100, 200, 512)]
-UNTUNED_SIZES = ["1,2000,300", "8,100,333", "40,77,150"]
+ODD_SIZES = ["1,2000,300", "8,100,333", "40,77,150"]
 
 Call = Callable[[], Any]
 
@@ -154,7 +154,7 @@ def draw(file: str) -> None:
 def main() -> None:
     """Prints the table, or draws the plot."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", nargs="+", default=SIZES + UNTUNED_SIZES)
+    parser.add_argument("--sizes", nargs="+", default=SIZES + ODD_SIZES)
     parser.add_argument("--plot", help="an image file to write")
     args = parser.parse_args()
     if args.plot:

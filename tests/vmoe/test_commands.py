@@ -135,7 +135,7 @@ def test_the_step_splits_experts_and_their_moments_and_gathers_nothing(trained):
     task, mesh = tasks.resolve(config, None), meshes.for_training(4)
     data = task.open_data(config, None)
     stepper = Stepper(config, task.build_model(config, data.record.assets, mesh), mesh)
-    state = stepper.initial_state("")
+    state = stepper.initial_state("", {})
     batch = jax.device_put(data.train_batch(0), meshes.batch_sharding(mesh))
     text = stepper.step.lower(state, batch, np.int32(0)).compile().as_text()
     assert "all-to-all(" in text
