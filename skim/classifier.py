@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from gatework import classification, records
 from gatework.config import between
-from gatework.mesh import AXES
+from gatework.mesh import AXES, batch_sharding
 from gatework.task import Metrics, Params
 from skim.data.batches import PIECE, Batch, sorted_batches
 from skim.data.files import read_inputs
@@ -158,7 +158,7 @@ class Classifier:
 
     @functools.cached_property
     def _blank(self) -> Any:
-        sharding = jax.NamedSharding(self.mesh, P(AXES))
+        sharding = batch_sharding(self.mesh)
         return functools.cache(
             lambda rows: jax.device_put(self.network.blank(np.zeros(rows, np.int32)), sharding)
         )

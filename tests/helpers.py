@@ -126,7 +126,7 @@ TINY = {
 }
 
 
-def train_args(workdir, overrides):
+def train_args(workdir, overrides, config="vmoe/images", tiny=TINY):
     """The command line that trains the tiny model."""
-    flags = [f"--config.{key}={value}" for key, value in (TINY | overrides).items()]
-    return ["train", "--config=vmoe/images", f"--workdir={workdir}", *flags]
+    flags = [f"--config.{key}={value}" for key, value in (tiny | overrides).items()]
+    return ["train", f"--config={config}", f"--workdir={workdir}", *flags]

@@ -4,7 +4,7 @@ import csv
 
 import jax
 import numpy as np
-from helpers import perturbed
+from helpers import perturbed, train_args
 
 FEATURES, INPUTS = 12, 5
 
@@ -69,5 +69,4 @@ TINY = {
 
 def text_args(workdir, overrides):
     """The command line that trains the tiny model."""
-    flags = [f"--config.{key}={value}" for key, value in (TINY | overrides).items()]
-    return ["train", "--config=skim/text", f"--workdir={workdir}", *flags]
+    return train_args(workdir, overrides, "skim/text", TINY)
