@@ -2,7 +2,7 @@
 
 from setuptools import find_namespace_packages, find_packages, setup
 
-code = find_packages(include=["gatework*", "skim*", "vmoe_jax*"])
+code = find_packages(include=["convs2s*", "gatework*", "skim*", "vmoe_jax*"])
 configs = find_namespace_packages(include=["configs", "configs.*"], exclude=["*.__pycache__"])
 setup(
     packages=code + [f"gatework.{name}" for name in configs],

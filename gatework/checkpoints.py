@@ -83,16 +83,20 @@ class Checkpoints:
             return self._orbax.checkpointables_metadata(step).custom_metadata["result"]
 
     def restore(self, step: int, abstract: dict[str, Any]) -> dict[str, Any]:
-        """Loads the items of `abstract`, "params" among them, straight into its shardings."""
-        saved, wanted = shapes_by_name(self.saved_params(step)), shapes_by_name(abstract["params"])
+        """Loads the items of `abstract` straight into its shardings."""
+        if "params" in abstract:
+            self._check_fits(step, abstract["params"])
+        with self._reading(step):
+            return self._orbax.load_checkpointables(step, abstract)
+
+    def _check_fits(self, step: int, params: Params) -> None:
+        saved, wanted = shapes_by_name(self.saved_params(step)), shapes_by_name(params)
         if saved != wanted:
             name = min(name for name, _ in saved.items() ^ wanted.items())
             raise ValueError(
                 f"The config's model does not fit the checkpoint in {self._directory}: {name} is "
                 f"{saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} in the model."
             )
-        with self._reading(step):
-            return self._orbax.load_checkpointables(step, abstract)
 
     def saved_params(self, step: int) -> Params:
         """The shape and dtype of each saved parameter."""
@@ -120,12 +124,12 @@ class Checkpoints:
             ) from error
 
 
-def latest_step(workdir: epath.Path) -> int:
-    """The newest saved step, or 0 if there is none."""
+def latest_step(workdir: epath.Path) -> int | None:
+    """The newest saved step, if there is one. Imported weights are step 0."""
     if not (workdir / CHECKPOINTS).exists():
-        return 0
+        return None
     with Checkpoints(workdir) as checkpoints:
-        return max(checkpoints.steps, default=0)
+        return max(checkpoints.steps, default=None)
 
 
 def by_name(params: Params) -> dict[str, Any]:

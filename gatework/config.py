@@ -38,9 +38,10 @@ def defaults() -> ConfigDict:
     config.train.patience = placeholder(int)  # Stop this many steps after the best evaluation.
 
     config.optimizer = ConfigDict()
-    config.optimizer.name = "adamw"  # Or "sgd".
+    config.optimizer.name = "adamw"  # Or "sgd" or "nesterov".
     config.optimizer.learning_rate = 1e-3  # At its peak.
-    config.optimizer.schedule = "cosine"  # After the warm-up; or "linear" or "constant".
+    config.optimizer.schedule = "cosine"  # After the warm-up; or linear, constant or plateau.
+    config.optimizer.min_learning_rate = 1e-4  # A plateau schedule ends the run below this.
     config.optimizer.warmup = 0.1  # A fraction of train.steps.
     config.optimizer.weight_decay = 0.0  # Decoupled, on kernels only.
     config.optimizer.clip_norm = placeholder(float)  # Of the whole gradient.
@@ -180,9 +181,10 @@ _SHARED_RULES = {
     "train.eval_batch_size": COUNT,
     "train.checkpoint_every": COUNT,
     "train.patience": COUNT.or_none(),
-    "optimizer.name": one_of("adamw", "sgd"),
+    "optimizer.name": one_of("adamw", "sgd", "nesterov"),
     "optimizer.learning_rate": POSITIVE,
-    "optimizer.schedule": one_of("cosine", "linear", "constant"),
+    "optimizer.schedule": one_of("cosine", "linear", "constant", "plateau"),
+    "optimizer.min_learning_rate": NON_NEGATIVE,
     "optimizer.warmup": FRACTION,
     "optimizer.weight_decay": NON_NEGATIVE,
     "optimizer.clip_norm": POSITIVE.or_none(),

@@ -16,6 +16,7 @@ def build_schedule(options: ConfigDict, steps: int) -> optax.Schedule:
         "cosine": optax.cosine_decay_schedule(peak, steps - warmup),
         "linear": optax.linear_schedule(peak, 0.0, steps - warmup),
         "constant": optax.constant_schedule(peak),
+        "plateau": optax.constant_schedule(peak),  # See `plateau.py`.
     }
     # The rise starts above zero, so that the first step is not wasted.
     rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
@@ -28,7 +29,7 @@ def build_optimizer(options: ConfigDict, schedule: optax.Schedule) -> optax.Grad
     if options.name == "adamw":
         direction = optax.scale_by_adam(options.momentum, options.b2)
     else:
-        direction = optax.trace(options.momentum)
+        direction = optax.trace(options.momentum, nesterov=options.name == "nesterov")
     decay = optax.add_decayed_weights(options.weight_decay, mask=_kernels)
     return optax.chain(clip, direction, decay, optax.scale_by_learning_rate(schedule))
 

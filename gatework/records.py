@@ -20,6 +20,10 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 Record = dict[str, Any]
 
 
+class _MissingColumnError(ValueError):
+    pass
+
+
 def is_table(path: epath.Path) -> bool:
     """Whether `path` is named like a file of records."""
     return textfiles.plain_name(path).endswith(SUFFIXES)
@@ -39,6 +43,15 @@ def read(
     if textfiles.plain_name(path).endswith((".csv", ".tsv")):
         return _read_table(path, columns, encoding, hint)
     return _read_json_lines(path, columns, encoding, hint)
+
+
+def has(path: epath.Path, columns: Sequence[str], encoding: str) -> bool:
+    """Whether `read` finds all of `columns`."""
+    try:
+        next(read(path, columns, encoding, ""), None)
+    except _MissingColumnError:
+        return False
+    return True
 
 
 def cell(record: Mapping[str, Any], column: str) -> str:
@@ -89,7 +102,9 @@ def _missing(
 ) -> ValueError:
     absent = [column for column in columns if find_column(found, column) is None]
     shown = ", ".join(repr(name[:40]) for name in found[:30]) or "none"
-    return ValueError(f"{path} has no column {absent[0]!r}; its columns are: {shown}. {hint}")
+    return _MissingColumnError(
+        f"{path} has no column {absent[0]!r}; its columns are: {shown}. {hint}"
+    )
 
 
 def _read_table(

@@ -74,6 +74,14 @@ def tfds_builder(name: str, data_dir: str) -> Any:
     return builder
 
 
+def tfds_splits(builder: Any) -> dict[str, str]:
+    """The name in a TFDS dataset of each of "train", "val" and "test" that it has."""
+    names = sorted(builder.info.splits)
+    others = [name for name in names if not split_name(name)]
+    report_skipped("split(s) that are not for train, val or test", others)
+    return {ours: name for name in names if (ours := split_name(name))}
+
+
 def _prepared_versions(folder: epath.Path, pattern: str) -> list[epath.Path]:
     versions = [info.parent for info in folder.glob(f"{pattern}/dataset_info.json")]
     return [path for path in versions if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]

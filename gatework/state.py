@@ -13,14 +13,14 @@ from jax.sharding import PartitionSpec as P
 from ml_collections import ConfigDict
 
 from gatework import mesh as meshes
-from gatework import workdir
+from gatework import plateau, workdir
 from gatework.checkpoints import Checkpoints, by_name, name_of, shapes_by_name
 from gatework.optimizer import build_optimizer, build_schedule
 from gatework.task import Batch, Metrics, Model, Params
 
 log = logging.getLogger(__name__)
 
-State = dict[str, Any]  # "params" and "opt_state"
+State = dict[str, Any]  # "params", "opt_state" and, with that schedule, "plateau"
 
 
 class Stepper:
@@ -44,7 +44,9 @@ class Stepper:
             params,
             transform_non_params=lambda count: meshes.placed(count, everywhere),
         )
-        self.abstract = {"params": params, "opt_state": opt_state}
+        self._extras = {"plateau": plateau.START} if config.optimizer.schedule == "plateau" else {}
+        extras = jax.tree.map(lambda value: meshes.placed(value, everywhere), self._extras)
+        self.abstract = {"params": params, "opt_state": opt_state, **extras}
         self.step = jax.jit(
             self._step,
             out_shardings=(meshes.shardings(self.abstract), everywhere),
@@ -59,7 +61,7 @@ class Stepper:
 
         def initialise() -> State:
             params = self._model.init(self._keys()[0])
-            return {"params": params, "opt_state": self._optimizer.init(params)}
+            return {"params": params, "opt_state": self._optimizer.init(params), **self._extras}
 
         state = jax.jit(initialise, out_shardings=meshes.shardings(self.abstract))()
         if from_workdir:
@@ -77,13 +79,15 @@ class Stepper:
         loss_and_gradient = jax.value_and_grad(self._model.loss, has_aux=True)
         (loss, metrics), gradient = loss_and_gradient(params, batch, key, index)
         updates, opt_state = self._optimizer.update(gradient, state["opt_state"], params)
+        factor = plateau.factor(state["plateau"]) if "plateau" in state else 1
+        params = optax.apply_updates(params, optax.tree.scale(factor, updates))
         metrics = {
             "loss": loss,
             **metrics,
             "gradient_norm": optax.tree.norm(gradient),
-            "learning_rate": self._schedule(index),
+            "learning_rate": factor * self._schedule(index),
         }
-        return {"params": optax.apply_updates(params, updates), "opt_state": opt_state}, metrics
+        return {**state, "params": params, "opt_state": opt_state}, metrics
 
 
 @jax.jit

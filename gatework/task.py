@@ -100,6 +100,14 @@ class Task(Protocol):
         """The model, without reading any data."""
 
 
+@runtime_checkable
+class Resumable(Protocol):
+    """A `Task` whose assets are slow to make, or might come out otherwise a second time."""
+
+    def reopen_data(self, config: ConfigDict, saved: DataRecord) -> Data:
+        """The data for a run that resumes, with the assets that it `saved`."""
+
+
 def resolve(config: ConfigDict, task: Task | None) -> Task:
     """`task`, or else the installed one that `config` names; with `config` checked against it."""
     if task is None:

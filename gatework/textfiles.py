@@ -5,7 +5,7 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -40,6 +40,29 @@ def lines(path: epath.Path | None, encoding: str = "utf-8") -> Iterator[str]:
     with path.open("rb") as file:
         zipped = path.name.lower().endswith(".gz")
         yield from _decoded(gzip.GzipFile(fileobj=file) if zipped else file, str(path), encoding)
+
+
+def sentences(path: epath.Path | None, encoding: str) -> Iterator[str]:
+    """Streams `lines` without their endings, where each must line up with another file's.
+
+    Published corpora hold stray CRs, so a CR alone ends a line only if it ends the first.
+    """
+    start, ends_at_cr = [], None
+    for line in lines(path, encoding):
+        ends_at_cr = line.endswith("\r") if ends_at_cr is None else ends_at_cr
+        start.append(line.rstrip("\r\n"))
+        if ends_at_cr or not line.endswith("\r"):
+            yield " ".join(start)
+            start = []
+    if start:
+        yield " ".join(start)
+
+
+def named(files: Sequence[str]) -> list[epath.Path | None]:
+    """The paths on a command line, with None for stdin, which "-" or no name at all stands for."""
+    if absent := [name for name in files if name != "-" and not epath.Path(name).exists()]:
+        raise ValueError(f"{absent[0]} does not exist; name files, or send the text to stdin.")
+    return [None if name == "-" else epath.Path(name) for name in files or ["-"]]
 
 
 def _decoded(binary: Any, name: str, encoding: str) -> Iterator[str]:

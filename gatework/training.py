@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from gatework import mesh as meshes
-from gatework import sources
+from gatework import plateau, sources
 from gatework import task as tasks
 from gatework import workdir as workdirs
 from gatework.checkpoints import Checkpoints, latest_step
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None = None) -> Metrics:
-    """Trains to `config.train.steps`, or until `config.train.patience` runs out.
+    """Trains to `config.train.steps`, or until its patience or its plateau schedule runs out.
 
     A run resumes from the workdir's newest checkpoint if there is one; else it starts from
     `init.from_workdir` if that is set; else from random parameters.
@@ -46,7 +46,9 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
     mesh = meshes.for_training(config.mesh.expert)
     path = workdirs.absolute(workdir)
     workdirs.check_free(path)
-    start = latest_step(path)
+    if (saved := latest_step(path)) == 0:
+        raise ValueError(f"{path} holds an imported model. {workdirs.START_ANEW}{path}.")
+    start = saved or 0
     previous = workdirs.read(path) if start else None
     if previous:
         previous.check_same_config(config)
@@ -55,28 +57,45 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
             f"train.steps is {config.train.steps}, but {path} is already at step {start}; "
             "raise it, or use a new --workdir."
         )
-    data = task.open_data(config, None)
-    if previous:
-        previous.check_same_data(config, data.record)
+    data = _open_data(task, config, previous)
     model = task.build_model(config, data.record.assets, mesh)
     stepper = Stepper(config, model, mesh)
     _trace(stepper, data, mesh)
 
     steps = config.train.steps
-    if start < steps and not (start and _stopped_early(path, start, config.train.patience)):
+    if start < steps and not (start and _stopped_early(config, stepper, path, start)):
         state = _starting_state(stepper, data, path, start, config.init.from_workdir)
         workdirs.write(workdirs.Run(path, config, data.record))
         with Checkpoints(path, writable=True) as saver, Reporter(path, start, steps) as reporter:
-            _Loop(config.train, model, data, mesh, saver, reporter).run(stepper, state, start)
+            _Loop(config, model, data, mesh, saver, reporter).run(stepper, state, start)
     with Checkpoints(path) as checkpoints:
         last = checkpoints.find("latest")
         return {"step": last, "best_step": checkpoints.find("best"), **checkpoints.result(last)}
 
 
-def _stopped_early(path: epath.Path, step: int, patience: int | None) -> bool:
+def _open_data(task: Task, config: ConfigDict, previous: workdirs.Run | None) -> Data:
+    if previous and isinstance(task, tasks.Resumable):
+        data = task.reopen_data(config, previous.data)
+    else:
+        data = task.open_data(config, None)
+    if previous:
+        previous.check_same_data(config, data.record)
+    if config.optimizer.schedule == "plateau" and "val" not in data.splits:
+        raise ValueError(
+            "optimizer.schedule is plateau, which needs a validation split; add one, or choose "
+            "another schedule."
+        )
+    return data
+
+
+def _stopped_early(config: ConfigDict, stepper: Stepper, path: epath.Path, step: int) -> bool:
     with Checkpoints(path) as checkpoints:
+        if "plateau" in stepper.abstract:
+            saved = checkpoints.restore(step, {"plateau": stepper.abstract["plateau"]})
+            if plateau.is_spent(saved["plateau"], config.optimizer):
+                return True
         evaluated = checkpoints.result(step)["split"] == "val"
-        return evaluated and _out_of_patience(checkpoints, step, patience)
+        return evaluated and _out_of_patience(checkpoints, step, config.train.patience)
 
 
 def _out_of_patience(checkpoints: Checkpoints, step: int, patience: int | None) -> bool:
@@ -120,7 +139,7 @@ def _trace(stepper: Stepper, data: Data, mesh: Mesh) -> None:
 
 @dataclasses.dataclass
 class _Loop:
-    options: ConfigDict
+    config: ConfigDict
     model: Model
     data: Data
     mesh: Mesh
@@ -128,7 +147,7 @@ class _Loop:
     reporter: Reporter
 
     def run(self, stepper: Stepper, state: State, start: int) -> None:
-        options, unread = self.options, None
+        options, unread = self.config.train, None
         batches = prefetch(self.data.train_batch, range(start, options.steps), self.mesh)
         with contextlib.closing(batches):
             for step, batch in enumerate(batches, start + 1):
@@ -148,30 +167,34 @@ class _Loop:
 
     def _finish_step(self, step: int, metrics: Metrics) -> None:
         metrics = self._read(step, metrics)
-        if step % self.options.log_every == 0:
+        if step % self.config.train.log_every == 0:
             self.reporter.write(step, metrics)
 
     def _milestone(
         self, step: int, state: State, metrics: Metrics, *, evaluate: bool, save: bool
     ) -> bool:
-        """Checks, evaluates and saves the state. Returns whether to stop early."""
+        """Checks, evaluates and saves `state`, and moves its plateau on. Returns whether to stop."""
         row = self._read(step, metrics)
         if not all_finite(state):
             raise self._diverged(step, "a parameter or its optimizer state is not finite")
-        result, score = {"split": "train", **row}, None
+        result, score, spent = {"split": "train", **row}, None, False
         if evaluate:
             validation = evaluate_split(self.model, state["params"], self.data, "val", self.mesh)
             if not math.isfinite(validation["loss"]):
                 raise self._diverged(step, f"the validation loss is {validation['loss']}")
             result, score = {"split": "val", **validation}, self.model.score(validation)
             row |= {f"val_{name}": value for name, value in validation.items()}
+            # The extra evaluation at a run's end must not change how a longer run goes on.
+            if "plateau" in state and step % self.config.train.eval_every == 0:
+                state["plateau"] = plateau.after(state["plateau"], validation["loss"])
+                spent = plateau.is_spent(state["plateau"], self.config.optimizer)
         # The row comes first: a checkpoint must never be ahead of the metrics.
         self.reporter.write(step, row)
         best = score is not None and self.checkpoints.would_be_best(score)
-        stop = (
+        stop = spent or (
             evaluate
             and not best
-            and _out_of_patience(self.checkpoints, step, self.options.patience)
+            and _out_of_patience(self.checkpoints, step, self.config.train.patience)
         )
         if save or best or stop:
             self.checkpoints.save(step, state, result, score)

@@ -31,13 +31,15 @@ _FREE_ON_RESUME = (
     "train.checkpoint_every",
     "train.patience",
     "optimizer.learning_rate",
+    "optimizer.min_learning_rate",
     "data.path",
     "data.tfds_dir",
     "mesh.",
     "compute.",
+    "decode.",
     "init.",
 )
-_START_ANEW = "To start from its weights, use a new --workdir with --config.init.from_workdir="
+START_ANEW = "To start from its weights, use a new --workdir with --config.init.from_workdir="
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Run:
         ]
         if changes:
             raise ValueError(
-                f"{self.path} holds another run: {'; '.join(changes)}. {_START_ANEW}{self.path}."
+                f"{self.path} holds another run: {'; '.join(changes)}. {START_ANEW}{self.path}."
             )
 
     def check_same_data(self, config: ConfigDict, data: DataRecord) -> None:
@@ -66,7 +68,7 @@ class Run:
         if data != self.data:
             raise ValueError(
                 f"The data in {config.data.path} is not the data that {self.path} was trained on. "
-                f"{_START_ANEW}{self.path}."
+                f"{START_ANEW}{self.path}."
             )
 
 

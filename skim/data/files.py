@@ -74,12 +74,9 @@ def read_inputs(files: Sequence[str], columns: Columns) -> Iterator[records.Reco
 
     Without `files`, and for "-", it reads the lines of stdin.
     """
-    if absent := [name for name in files if name != "-" and not epath.Path(name).exists()]:
-        raise ValueError(f"{absent[0]} does not exist; name files, or send the text to stdin.")
-    for name in files or ["-"]:
-        path = None if name == "-" else epath.Path(name)
+    for path in textfiles.named(files):
         if path and path.is_dir():
-            for file in FOLDERS.find([name]):
+            for file in FOLDERS.find([str(path)]):
                 yield {
                     "file": file,
                     columns.texts[0]: read_whole(epath.Path(file), columns.encoding),

@@ -26,13 +26,8 @@ def read_tfds(name: str, data_dir: str, columns: Columns) -> Splits:
             return text(value)
         return features[columns.label].int2str(value) if value >= 0 else ""
 
-    splits: Splits = {}
-    skipped = []
-    for split in sorted(builder.info.splits):
-        if not (ours := sources.split_name(split)):
-            skipped.append(split)
-            continue
-        splits[ours] = [
+    return {
+        ours: [
             Example(
                 columns.text_of({key: text(record[key]) for key in columns.texts}),
                 label(record[columns.label]),
@@ -40,5 +35,5 @@ def read_tfds(name: str, data_dir: str, columns: Columns) -> Splits:
             )
             for index, record in enumerate(builder.as_data_source(split))
         ]
-    sources.report_skipped("split(s) that are not for train, val or test", skipped)
-    return splits
+        for ours, split in sources.tfds_splits(builder).items()
+    }

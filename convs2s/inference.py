@@ -1,0 +1,148 @@
+"""Runs the search over a stream of sentences, in a few shapes and on all local devices.
+
+Axes: N sentences, S source positions, P prefix positions.
+"""
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from convs2s.decoding.loop import Hypotheses, search
+from convs2s.decoding.options import SearchOptions
+from convs2s.layers import fold_weight_norm
+from convs2s.model import ConvS2S
+from convs2s.symbols import PAD
+from gatework.task import Params
+
+# A call takes sources of one of these widths, in one of these counts. Padding costs little, since
+# the search skips empty rows and the encoder skips pads; a new shape costs a compilation.
+_WIDTHS = (64, 256, 1024)
+_COUNTS = (1, 8, 512)
+_TOKENS_PER_CALL = 32_768
+
+
+class Request(NamedTuple):
+    """One sentence to translate.
+
+    Attributes:
+        source: its tokens and then EOS; or nothing, to pass it over.
+        prefix: the tokens that its translation must start with.
+        number: its place in the stream, which seeds its samples.
+        context: anything that the caller wants back with the result.
+    """
+
+    source: Sequence[int]
+    prefix: Sequence[int]
+    number: int
+    context: Any
+
+
+class Member:
+    """A model, ready to search: its weight norm is folded once for each device that it runs on."""
+
+    def __init__(self, model: ConvS2S, params: Params) -> None:
+        self.model, self.params = model, params
+        self._folded: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+
+    def variables(self, device: Any) -> Any:
+        """For `search`."""
+        with self._lock:
+            if device not in self._folded:
+                self._folded[device] = _fold({"params": jax.device_put(self.params, device)})
+            return self._folded[device]
+
+
+_fold = jax.jit(fold_weight_norm)
+
+
+def translate(
+    members: Sequence[Member], requests: Iterable[Request], options: SearchOptions, seed: int
+) -> Iterator[tuple[Request, Hypotheses | None]]:
+    """Each request with its hypotheses, as NumPy arrays without the axis N, in order.
+
+    If `requests` raises ValueError, all before that are answered first.
+    """
+    devices, requests = jax.local_devices(), iter(requests)
+    running: collections.deque[tuple[list[Request], Future]] = collections.deque()
+    # Threads keep every device busy, while this one tokenises the next chunk.
+    with ThreadPoolExecutor(len(devices)) as pool:
+        for device in itertools.cycle(devices):
+            chunk, failure = _next_chunk(requests)
+            running.append((chunk, pool.submit(_run, members, chunk, options, seed, device)))
+            is_last = len(chunk) < _COUNTS[-1]
+            while len(running) > (0 if is_last else len(devices)):
+                chunk, future = running.popleft()
+                yield from zip(chunk, future.result(), strict=True)
+            if failure:
+                raise failure
+            if is_last:
+                return
+
+
+def _next_chunk(requests: Iterator[Request]) -> tuple[list[Request], ValueError | None]:
+    chunk = []
+    try:
+        for request in itertools.islice(requests, _COUNTS[-1]):
+            chunk.append(request)
+    except ValueError as failure:
+        return chunk, failure
+    return chunk, None
+
+
+def _run(
+    members: Sequence[Member], chunk: list[Request], options: SearchOptions, seed: int, device: Any
+) -> list[Hypotheses | None]:
+    widest = min(member.model.architecture.longest_source for member in members) + 1
+    by_width = collections.defaultdict(list)
+    for index, request in enumerate(chunk):
+        if request.source:
+            by_width[min(_round_up(len(request.source), _WIDTHS), widest)].append(index)
+
+    results: list[Hypotheses | None] = [None] * len(chunk)
+    for width, indices in by_width.items():
+        most = max(min(_COUNTS[-1], _TOKENS_PER_CALL // width), 1)
+        for start in range(0, len(indices), most):
+            some = indices[start : start + most]
+            count = min(_round_up(len(some), _COUNTS), most)
+            prefixes = [chunk[index].prefix for index in some]
+            prefix, keys = None, None
+            if any(prefixes):
+                prefix = _padded(prefixes, count, _round_up(max(map(len, prefixes)), _WIDTHS))
+            if options.sample:
+                numbers = _padded([[chunk[index].number] for index in some], count, 1)[:, 0]
+                keys = _keys(np.uint32(seed), numbers)
+            found = search(
+                [member.model for member in members],
+                [member.variables(device) for member in members],
+                _padded([chunk[index].source for index in some], count, width),
+                options,
+                prefix=prefix,
+                key=keys,
+            )
+            found = jax.device_get(found)
+            for row, index in enumerate(some):
+                results[index] = Hypotheses(*(x if x is None else x[row] for x in found))
+    return results
+
+
+@jax.jit
+def _keys(seed: jax.Array, numbers: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
+
+
+def _round_up(size: int, sizes: Sequence[int]) -> int:
+    return next((each for each in sizes if each >= size), size + -size % sizes[-1])
+
+
+def _padded(rows: Sequence[Sequence[int]], count: int, width: int) -> Any:
+    array = np.full((count, width), PAD, np.int32)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array

@@ -1,0 +1,1 @@
+"""Between raw text and token ids."""

@@ -1,0 +1,200 @@
+"""Translation around `ConvS2S`: the loss, evaluation and prediction."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from convs2s import inference, objective
+from convs2s.answers import Dial, answer
+from convs2s.data import files
+from convs2s.data.dataset import Texts
+from convs2s.data.packing import Batch, PackedBatches, Tokens
+from convs2s.inference import Member, Request
+from convs2s.model import ConvS2S
+from convs2s.text.tokenisers import Tokenisers, tidy
+from gatework import records, trained
+from gatework.mesh import batch_sharding
+from gatework.task import Metrics, Params
+
+log = logging.getLogger("gatework.convs2s")
+
+# No token stands for more characters than this, so a longer text is refused without splitting it.
+_CHARACTERS_PER_TOKEN = 100
+
+
+@dataclasses.dataclass
+class Translator:
+    """The `gatework.task.Model` of translation.
+
+    Attributes:
+        columns: where a record may have its source text, in order of preference.
+        encoding: of the files to translate.
+        decode: the defaults of the dial.
+        metric: the one that ranks checkpoints.
+        batch_tokens: in a batch of the validation loss.
+    """
+
+    network: ConvS2S
+    mesh: Mesh
+    tokenisers: Tokenisers
+    columns: Sequence[str]
+    encoding: str
+    decode: Mapping[str, Any]
+    smoothing: float
+    metric: str
+    bleu_tokeniser: str
+    batch_tokens: int
+
+    def __post_init__(self) -> None:
+        self._default_dial = Dial(self.decode)
+        self._own: Member | None = None
+        self._partner = functools.lru_cache(maxsize=16)(self._load_partner)
+        self._sums = jax.jit(
+            functools.partial(objective.losses, self.network, smoothing=0, key=None)
+        )
+
+    def init(self, key: jax.Array) -> Params:
+        tokens = jnp.zeros((1, 1), jnp.int32)
+        return self.network.init(key, tokens, tokens)["params"]
+
+    def partition_specs(self, params: Params) -> Any:
+        return jax.tree.map(lambda _: P(), params)
+
+    def loss(
+        self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
+    ) -> tuple[jax.Array, Metrics]:
+        smoothed, nll, tokens = objective.losses(self.network, params, batch, self.smoothing, key)
+        return smoothed / tokens, {"nll": nll / tokens, "tokens": tokens}
+
+    def evaluate(self, params: Params, batches: Iterable[Texts]) -> Metrics:
+        import sacrebleu  # Prediction does without.
+
+        pairs = [pair for batch in batches for pair in jax.device_get(batch).pairs()]
+        loss, too_long = self._mean_loss(params, pairs)
+        if not math.isfinite(loss):
+            return {"loss": loss}
+        sources = ["" if line in too_long else source for source, _, line in pairs]
+        answers = list(self._translate(params, sources, self._default_dial))
+        texts, references = [each["text"] for each in answers], [pair[1] for pair in pairs]
+        lowercase = self.tokenisers.scheme.lowercase
+        bleu = sacrebleu.BLEU(lowercase=lowercase, force=True, tokenize=self.bleu_tokeniser)
+        exact = np.equal(
+            np.array(texts, object), [r.lower() if lowercase else r for r in references]
+        )
+        return {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "bleu": bleu.corpus_score(texts, [references]).score,
+            "signature": str(bleu.get_signature()),
+            "em": 100 * float(exact.mean()),
+            "examples": len(pairs),
+            "truncated": sum(each["truncated"] for each in answers),
+            "too_long": len(too_long),
+        }
+
+    def _mean_loss(
+        self, params: Params, pairs: Sequence[tuple[str, str, int]]
+    ) -> tuple[float, set[int]]:
+        """Per target token; and the lines whose pairs do not fit the position tables."""
+        shape, usable, too_long = self.network.architecture, [], []
+        for source, target, line in pairs:
+            ids = self.tokenisers.source.encode(source), self.tokenisers.target.encode(target)
+            if len(ids[0]) - 1 > shape.longest_source or len(ids[1]) - 1 > shape.longest_target:
+                too_long.append(line)
+            else:
+                usable.append(ids)
+        if not usable:
+            raise ValueError("Every pair of the split is longer than the model's position tables.")
+        if too_long:
+            log.warning(
+                "Too long for the model, so left out of the loss and scored as empty translations: "
+                "line(s) %.200s.",
+                ", ".join(map(str, too_long)),
+            )
+        packed = PackedBatches(Tokens(usable), self.batch_tokens, 0, self.mesh.size)
+        total = np.zeros(2)
+        for index in range(packed.per_epoch):
+            sums = self._sums(
+                params, jax.device_put(packed.batch(index), batch_sharding(self.mesh))
+            )
+            total += float(sums.nll), float(sums.tokens)
+        return float(total[0] / total[1]), set(too_long)
+
+    def score(self, metrics: Metrics) -> float:
+        # The loss breaks ties, as between the zeros that BLEU gives to short outputs.
+        return (0 if self.metric == "loss" else metrics[self.metric]) - 1e-4 * metrics["loss"]
+
+    def read_inputs(self, names: Sequence[str]) -> Iterator[records.Record]:
+        return files.read_inputs(names, self.columns, self.encoding)
+
+    def predict(self, params: Params, inputs: Iterable[Any], **dial: Any) -> Iterator[Metrics]:
+        settings = Dial({**self.decode, **dial})
+        for number, each in enumerate(self._translate(params, inputs, settings), 1):
+            if each["truncated"]:
+                log.warning("The translation of input %d is truncated at max_length.", number)
+            yield each
+
+    def _translate(self, params: Params, inputs: Iterable[Any], dial: Dial) -> Iterator[Metrics]:
+        if self._own is None or not _same_arrays(self._own.params, params):
+            self._own = Member(self.network, jax.tree.map(lambda array: array, params))
+        members = [self._own, *map(self._partner, dial.ensemble)]
+        longest = min(member.model.architecture.longest_source for member in members)
+        requests = (self._request(item, n, longest, dial) for n, item in enumerate(inputs, 1))
+        results = inference.translate(members, requests, dial.search, dial.values["seed"])
+        for request, found in results:
+            yield answer(found, *request.context, self.tokenisers.target, dial)
+
+    def _request(self, item: Any, number: int, longest: int, dial: Dial) -> Request:
+        source, target, _ = self.tokenisers
+        text, start = tidy(self._text(item, number)), dial.values["prefix"]
+        if column := dial.values["prefix_column"]:
+            if not isinstance(item, Mapping) or records.find_column(item, column) is None:
+                raise ValueError(f"prefix_column is {column!r}, which input {number} lacks.")
+            start = records.cell(item, column)
+        is_huge = len(text) > _CHARACTERS_PER_TOKEN * longest
+        pieces = [] if is_huge else source.split(text)
+        if is_huge or len(pieces) > longest:
+            size = f"{len(text)} characters" if is_huge else f"{len(pieces)} tokens"
+            raise ValueError(
+                f"Input {number} ({text[:30]!r}...) is too long, at {size}. The model's position "
+                f"table holds {longest + 1} tokens: {longest} and an end mark. Split the text "
+                "into sentences."
+            )
+        prefix = target.split(tidy(start)) if start else []
+        tokens = source.number(pieces) if pieces else []
+        return Request(tokens, target.number(prefix)[:-1], number, (pieces, prefix))
+
+    def _text(self, item: Any, number: int) -> str:
+        if isinstance(item, str):
+            return item
+        if not isinstance(item, Mapping):
+            raise ValueError(f"Cannot translate {item!r:.60}; give a text, or a record as a dict.")
+        for column in self.columns:
+            if records.find_column(item, column) is not None:
+                return records.cell(item, column)
+        raise ValueError(
+            f"Input {number} has no column {self.columns[0]!r}; its columns are: {list(item)}."
+        )
+
+    def _load_partner(self, workdir: str) -> Member:
+        *_, other, params, _ = trained.restore(workdir, "best", None, None)
+        ours = [side.symbols for side in self.tokenisers[:2]]
+        if not isinstance(other, Translator) or ours != [s.symbols for s in other.tokenisers[:2]]:
+            raise ValueError(
+                f"{workdir} has other dictionaries than this model, so it cannot join the "
+                "ensemble; train both on the same data."
+            )
+        return Member(other.network, params)
+
+
+def _same_arrays(one: Params, other: Params) -> bool:
+    return list(map(id, jax.tree.leaves(one))) == list(map(id, jax.tree.leaves(other)))
