@@ -122,7 +122,7 @@ class GatedConv(nn.Module):
 
         def shifted(array: jax.Array, right: int) -> jax.Array:
             widths = [(0, 0, 0), (right, -right, 0), (0, 0, 0)]
-            return lax.pad(array, jnp.zeros((), array.dtype), widths)
+            return lax.pad(array, jnp.zeros_like(array, shape=()), widths)
 
         def tap(right: int) -> jax.Array:
             if segments is None or right == 0:

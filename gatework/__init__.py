@@ -7,12 +7,18 @@ from gatework import config
 
 if TYPE_CHECKING:
     from gatework.evaluation import evaluate
+    from gatework.importing import import_model
     from gatework.prediction import load
     from gatework.training import train
 
-__all__ = ["config", "evaluate", "load", "train"]
+__all__ = ["config", "evaluate", "import_model", "load", "train"]
 
-_HOMES = {"evaluate": "evaluation", "load": "prediction", "train": "training"}
+_HOMES = {
+    "evaluate": "evaluation",
+    "import_model": "importing",
+    "load": "prediction",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import gatework
 from gatework import config as configs
-from gatework.spreadsheet import write_csv
+from gatework.outputs import write_csv, write_lines
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Any config field can be set with --config.SECTION.FIELD=VALUE."
@@ -78,8 +78,16 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "files", nargs="*", metavar="FILE", help="files or folders; for text, stdin by default"
     )
-    predict.add_argument("--out", type=pathlib.Path, help="write a .csv file, not JSON lines")
+    predict.add_argument("--out", type=pathlib.Path, help="write a .csv or .txt, not JSON lines")
     predict.set_defaults(run=_predict)
+
+    # Each importer declares its own flags, and is loaded only once it is named.
+    importing = commands.add_parser("import", help="turn foreign weights into a workdir")
+    importing.add_argument("importer", metavar="FORMAT", help="fairseq")
+    importing.add_argument(
+        "words", nargs=argparse.REMAINDER, help="SOURCE --workdir=DIR; see `import FORMAT --help`"
+    )
+    importing.set_defaults(run=_import)
     return parser
 
 
@@ -100,12 +108,31 @@ def _eval(args: argparse.Namespace) -> None:
     print(json.dumps(gatework.evaluate(args.workdir, args.split, **options)))
 
 
+def _import(args: argparse.Namespace) -> None:
+    from gatework.importing import find_importer
+
+    if args.overrides:
+        raise ValueError("import takes no --config fields; give them to eval, predict or train.")
+    parser = argparse.ArgumentParser(prog=f"gatework import {args.importer}")
+    parser.add_argument("path", metavar="SOURCE", help="the weights: a file or its folder")
+    parser.add_argument("--workdir", required=True, help="a new or empty folder")
+    find_importer(args.importer).add_arguments(parser)
+    options = vars(parser.parse_args(args.words))
+    print(json.dumps(gatework.import_model(args.importer, options.pop("path"), **options)))
+
+
 def _predict(args: argparse.Namespace) -> None:
-    if args.out and not (args.out.suffix.lower() == ".csv" and args.out.parent.is_dir()):
-        raise ValueError(f"--out is {args.out}; name a .csv file in a folder that exists.")
+    suffix = args.out.suffix.lower() if args.out else None
+    if args.out and not (suffix in (".csv", ".txt") and args.out.parent.is_dir()):
+        raise ValueError(f"--out is {args.out}; name a .csv or .txt file in a folder that exists.")
+    # A CSV file keeps its input's columns, but plain lines would take the place of the input.
+    if suffix == ".txt" and args.out.resolve() in [pathlib.Path(f).resolve() for f in args.files]:
+        raise ValueError(f"--out is {args.out}, which is also an input; name another file.")
     predictor = gatework.load(args.workdir, checkpoint=args.checkpoint, overrides=args.overrides)
-    if args.out:
+    if suffix == ".csv":
         write_csv(predictor.tabulate_files(args.files), args.out)
+    elif suffix == ".txt":
+        write_lines(predictor.predict_files(args.files), args.out)
     else:
         for answer in predictor.predict_files(args.files):
             print(json.dumps(answer))

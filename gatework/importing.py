@@ -32,7 +32,7 @@ class Importer(Protocol):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         """Declares the options of `convert` as flags."""
 
-    def convert(self, source: str, **options: Any) -> Imported:
+    def convert(self, source: str, /, **options: Any) -> Imported:
         """Reads `source`, and runs no code from it."""
 
 
@@ -45,7 +45,7 @@ def find_importer(name: str) -> Importer:
 
 
 def import_model(
-    importer: str, source: workdirs.PathLike, workdir: workdirs.PathLike, **options: Any
+    importer: str, source: workdirs.PathLike, /, workdir: workdirs.PathLike, **options: Any
 ) -> Metrics:
     """Writes the model in `source` to `workdir`, which must be new or empty, as step 0.
 

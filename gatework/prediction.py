@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,10 @@ class Predictor:
 
     def predict_files(self, files: Sequence[str], **dial: Any) -> Iterator[Metrics]:
         """Streams the answers that `gatework predict` prints for these files or folders."""
-        return self._model.predict(self.params, self._model.read_inputs(files), **dial)
+        inputs = self._model.read_inputs(files)
+        if not files and sys.stdin.isatty():  # Someone is typing, and waits for each answer.
+            return (answer for item in inputs for answer in self.predict([item], **dial))
+        return self._model.predict(self.params, inputs, **dial)
 
     def tabulate_files(self, files: Sequence[str], **dial: Any) -> Iterator[Metrics]:
         """As `predict_files`, but an input that is a record keeps its own columns.
@@ -61,7 +65,7 @@ def load(
     """Opens a workdir of any family for prediction.
 
     Args:
-        workdir: a folder written by `train`.
+        workdir: a folder written by `train` or `import_model`.
         checkpoint: "best", "latest" or a step.
         overrides: config values to change, by dotted key.
         task: the run's task, if it is not an installed entry point.

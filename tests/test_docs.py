@@ -8,7 +8,12 @@ from helpers import ROOT
 
 @pytest.mark.parametrize(
     ("page", "result"),
-    [("README.md", "trace"), ("docs/vmoe.md", "out"), ("docs/skim.md", "gradient")],
+    [
+        ("README.md", "trace"),
+        ("docs/vmoe.md", "out"),
+        ("docs/skim.md", "gradient"),
+        ("docs/convs2s.md", "found"),
+    ],
 )
 def test_python_examples(page, result):
     names = {"__name__": __name__}

@@ -17,7 +17,8 @@ def get_config() -> ConfigDict:
     config.data.source = "de"
     config.data.target = "en"
     config.model.tied = True
-    config.train.steps = 4000
+    config.model.dropout_rate = 0.25
+    config.train.steps = 5000
     config.train.eval_every = 500
     config.train.patience = None
     return config

@@ -1,6 +1,7 @@
 """Learns a SentencePiece model for each side of some pairs."""
 
 import io
+import itertools
 import unicodedata
 from collections.abc import Sequence
 
@@ -29,15 +30,16 @@ def learn_tokenisers(
 
 def _learn(texts: Sequence[str], size: int | None) -> bytes:
     texts = [unicodedata.normalize("NFC", text) for text in texts]
-    alphabet: set[str] = {" "}
-    for text in texts:
-        alphabet.update(text)
+    alphabet = {" "}.union(*texts)
+    if alphabet == {" "}:
+        raise ValueError("One side of every training pair is empty; check its file or column.")
     # With little data, a rare piece could not be learned; a small set stays close to characters.
     size = size or min(len(alphabet) + sum(map(len, texts)) // _CHARACTERS_PER_PIECE, _LARGEST)
     size = max(size // 16 * 16, len(alphabet) + FIRST_WORD)  # Round sizes suit the search.
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts),
+        # The trainer passes over long lines and over "<unk>", whose characters need tokens too.
+        sentence_iterator=itertools.chain(texts, sorted(alphabet)),
         model_writer=model,
         model_type="bpe",
         vocab_size=size,

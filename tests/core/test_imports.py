@@ -9,6 +9,16 @@ from helpers import ROOT
 
 # For each family, its application code. The rest of it is model code.
 APPLICATION = {
+    "convs2s": {
+        "task",
+        "translator",
+        "inference",
+        "answers",
+        "objective",
+        "data",
+        "text",
+        "fairseq",
+    },
     "skim": {"task", "classifier", "objective", "data"},
     "vmoe_jax": {"task", "classifier", "data"},
 }

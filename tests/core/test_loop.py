@@ -192,3 +192,62 @@ def test_an_interrupted_run_stops_early_at_the_same_step(tmp_path):
         train(tmp_path, Line(nan_at=28, scores=[5, 1]), **options)
     result = train(tmp_path, Line(scores=[2, 3]), **options)
     assert (result["step"], result["best_step"]) == (40, 10)
+
+
+@dataclasses.dataclass
+class Stalling(Line):
+    """Its validation loss follows a script."""
+
+    losses: tuple[float, ...] = (5, 4, 3, 3, 1, 0.5, 0.4, 0.3, 0.2)
+
+    def evaluate(self, params, batches):
+        loss, *self.losses = self.losses
+        return {"loss": loss}
+
+
+PLATEAU = {
+    "optimizer__schedule": "plateau",
+    "optimizer__warmup": 0.0,
+    "train__steps": 500,
+    "train__checkpoint_every": 5,
+}
+
+
+def test_a_plateau_lowers_the_rate_at_each_evaluation_and_ends_the_run(tmp_path):
+    result = train(tmp_path, Stalling(), **PLATEAU)
+    rates = [row["learning_rate"] for row in metric_rows(tmp_path)]
+    assert rates == pytest.approx([0.3] * 40 + [0.03] * 10 + [3e-3] * 10 + [3e-4] * 10)
+    before = snapshot(tmp_path)
+    assert train(tmp_path, Stalling(), **PLATEAU) == result
+    assert snapshot(tmp_path) == before
+    assert train(tmp_path, Stalling(), optimizer__min_learning_rate=1e-5, **PLATEAU)["step"] == 80
+    with pytest.raises(ValueError, match="needs a validation split"):
+        train(tmp_path / "other", Line(splits=("train",)), **PLATEAU)
+
+
+@pytest.mark.parametrize("stop", [35, 55])
+def test_a_plateau_survives_a_resume(tmp_path, stop):
+    """The first part ends between two evaluations, with an extra one that looks like a stall."""
+    train(tmp_path / "whole", Stalling(), **PLATEAU)
+    losses, broken = Stalling.losses, tmp_path / "broken"
+    train(broken, Stalling(losses=(*losses[: stop // 10], 9)), **PLATEAU | {"train__steps": stop})
+    assert train(broken, Stalling(losses=losses[stop // 10 :]), **PLATEAU)["step"] == 70
+    assert_trees_identical(params(broken), params(tmp_path / "whole"))
+
+
+def test_nesterov_with_a_changing_rate_is_fairseqs_rule(tmp_path):
+    class Bowl(Stalling):
+        def init(self, key):
+            return {"kernel": jnp.float32(0)}
+
+        def loss(self, params, x, key, step):
+            return (params["kernel"] - 3) ** 2, {}
+
+    options = {"optimizer__momentum": 0.99, "optimizer__clip_norm": 0.1}
+    train(tmp_path, Bowl(), optimizer__name="nesterov", **options, **PLATEAU)
+    weight, buffer, last_rate = 0.0, 0.0, 0.3
+    for rate in (row["learning_rate"] for row in metric_rows(tmp_path)):
+        gradient, carried = np.clip(2 * (weight - 3), -0.1, 0.1), 0.99 * rate / last_rate * buffer
+        weight += 0.99 * carried - 1.99 * rate * gradient
+        buffer, last_rate = carried - rate * gradient, rate
+    assert params(tmp_path)["kernel"] == pytest.approx(weight, rel=1e-4)

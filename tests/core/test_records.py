@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from gatework import records, textfiles
-from gatework.spreadsheet import write_csv
+from gatework.outputs import write_csv
 
 ROWS = [("Good, very good", "yes"), ('A "so-so"; café', "no")]
 CLEAN = 'text,label\n"Good, very good",yes\n"A ""so-so""; café",no\n'

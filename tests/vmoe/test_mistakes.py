@@ -110,7 +110,7 @@ def test_moved_data_resumes_and_changed_data_does_not(train, command, trained, i
         (["predict"], "Name the image files"),
         (["predict", "missing.png"], "missing.png does not exist"),
         (["predict", __file__], "Cannot decode the image"),
-        (["predict", "--out=answers.xlsx", "a.png"], r"name a \.csv file"),
+        (["predict", "--out=answers.xlsx", "a.png"], r"name a \.csv or \.txt file"),
     ],
     ids=str,
 )

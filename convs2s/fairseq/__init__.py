@@ -1,0 +1,1 @@
+"""Imports the `fconv` checkpoints of fairseq."""
