@@ -36,7 +36,7 @@ def main() -> None:
     """Prints the tables."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("fairseq", "model", "data"):
-        parser.add_argument(f"--{name}", required=True, type=pathlib.Path)
+        parser.add_argument(f"--{name}", required=True, type=lambda p: pathlib.Path(p).absolute())
     parts = {"warm": warm, "command": command, "training": training}
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()

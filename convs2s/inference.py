@@ -4,6 +4,7 @@ Axes: N sentences, S source positions, P prefix positions.
 """
 
 import collections
+import functools
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,8 +23,8 @@ from gatework.task import Params
 
 # A call takes sources of one of these widths, in one of these counts. Padding costs little, since
 # the search skips empty rows and the encoder skips pads; a new shape costs a compilation.
-_WIDTHS = (64, 256, 1024)
-_COUNTS = (1, 8, 512)
+_WIDTHS = (64, 128, 256, 512, 1024)
+_COUNTS = (1, 8, 32, 128, 512)
 _TOKENS_PER_CALL = 32_768
 
 
@@ -70,16 +71,22 @@ def translate(
     If `requests` raises ValueError, all before that are answered first.
     """
     devices, requests = jax.local_devices(), iter(requests)
-    running: collections.deque[tuple[list[Request], Future]] = collections.deque()
-    # Threads keep every device busy, while this one tokenises the next chunk.
-    with ThreadPoolExecutor(len(devices)) as pool:
+    widest = min(member.model.architecture.longest_source for member in members) + 1
+    running: collections.deque[tuple[list[Request], list[Future]]] = collections.deque()
+    counts: dict[int, int] = {}
+    # This thread tokenises while others search. With two calls on each device, the small serial
+    # operations of one overlap the matmuls of the other.
+    workers = 2 * len(devices)
+    with ThreadPoolExecutor(workers) as pool:
         for device in itertools.cycle(devices):
             chunk, failure = _next_chunk(requests)
-            running.append((chunk, pool.submit(_run, members, chunk, options, seed, device)))
+            run = functools.partial(pool.submit, _run, members, options, seed, device)
+            running.append((chunk, [run(*call) for call in _plan(chunk, widest, counts)]))
             is_last = len(chunk) < _COUNTS[-1]
-            while len(running) > (0 if is_last else len(devices)):
-                chunk, future = running.popleft()
-                yield from zip(chunk, future.result(), strict=True)
+            while len(running) > (0 if is_last else workers):
+                chunk, futures = running.popleft()
+                found = collections.ChainMap(*(future.result() for future in futures))
+                yield from ((request, found.get(request.number)) for request in chunk)
             if failure:
                 raise failure
             if is_last:
@@ -96,40 +103,44 @@ def _next_chunk(requests: Iterator[Request]) -> tuple[list[Request], ValueError 
     return chunk, None
 
 
-def _run(
-    members: Sequence[Member], chunk: list[Request], options: SearchOptions, seed: int, device: Any
-) -> list[Hypotheses | None]:
-    widest = min(member.model.architecture.longest_source for member in members) + 1
+def _plan(
+    chunk: list[Request], widest: int, counts: dict[int, int]
+) -> Iterator[tuple[list[Request], int, int]]:
+    """The requests, count and width of each call. `counts` keeps each width's largest so far."""
     by_width = collections.defaultdict(list)
-    for index, request in enumerate(chunk):
+    for request in chunk:
         if request.source:
-            by_width[min(_round_up(len(request.source), _WIDTHS), widest)].append(index)
+            by_width[min(_round_up(len(request.source), _WIDTHS), widest)].append(request)
+    for width, requests in by_width.items():
+        most = max(_TOKENS_PER_CALL // width, 1)
+        counts[width] = max(min(_round_up(len(requests), _COUNTS), most), counts.get(width, 1))
+        for start in range(0, len(requests), most):
+            yield requests[start : start + most], counts[width], width
 
-    results: list[Hypotheses | None] = [None] * len(chunk)
-    for width, indices in by_width.items():
-        most = max(min(_COUNTS[-1], _TOKENS_PER_CALL // width), 1)
-        for start in range(0, len(indices), most):
-            some = indices[start : start + most]
-            count = min(_round_up(len(some), _COUNTS), most)
-            prefixes = [chunk[index].prefix for index in some]
-            prefix, keys = None, None
-            if any(prefixes):
-                prefix = _padded(prefixes, count, _round_up(max(map(len, prefixes)), _WIDTHS))
-            if options.sample:
-                numbers = _padded([[chunk[index].number] for index in some], count, 1)[:, 0]
-                keys = _keys(np.uint32(seed), numbers)
-            found = search(
-                [member.model for member in members],
-                [member.variables(device) for member in members],
-                _padded([chunk[index].source for index in some], count, width),
-                options,
-                prefix=prefix,
-                key=keys,
-            )
-            found = jax.device_get(found)
-            for row, index in enumerate(some):
-                results[index] = Hypotheses(*(x if x is None else x[row] for x in found))
-    return results
+
+def _run(
+    members: Sequence[Member],
+    options: SearchOptions,
+    seed: int,
+    device: Any,
+    requests: list[Request],
+    count: int,
+    width: int,
+) -> dict[int, Hypotheses]:
+    """The hypotheses of each request, by its number."""
+    sources, prefixes, numbers, _ = zip(*requests, strict=True)
+    prefix, keys = None, None
+    if any(prefixes):
+        prefix = _padded(prefixes, count, _round_up(max(map(len, prefixes)), _WIDTHS))
+    if options.sample:
+        keys = _keys(np.uint32(seed), _padded([numbers], 1, count)[0])
+    models, variables = zip(*((m.model, m.variables(device)) for m in members), strict=True)
+    source = _padded(sources, count, width)
+    found = jax.device_get(search(models, variables, source, options, prefix=prefix, key=keys))
+    return {
+        number: Hypotheses(*(array if array is None else array[row] for array in found))
+        for row, number in enumerate(numbers)
+    }
 
 
 @jax.jit

@@ -28,9 +28,6 @@ Variables = Mapping[str, Any]
 
 # Hypotheses in a step, and tokens in a pass of the encoder, that keep the hardware busy.
 _CPU_ROWS, _ACCELERATOR_ROWS = (160, 512), (2560, 8192)
-# The last sentences go on in an eighth of the slots, so that a long one holds up little. With fewer
-# slots than this, that second loop would not repay its compilation.
-_SLOTS_FOR_A_TAIL = 64
 
 
 class Hypotheses(NamedTuple):
@@ -130,9 +127,13 @@ def _search(
     caps = options.caps(sources.lengths, longest)
     job = _Job(models, members, options, sources, caps, prefix, key, beams, length)
 
+    # Slots stand idle once no sentence waits, so a few sentences are better off with fewer.
+    rows = min(rows, max(len(source) * beams // 3, rows // 4))
     slots = min(slots or max(rows // beams, 1), len(source))
-    progress, tail = job.start(slots), slots // 8 if slots >= _SLOTS_FOR_A_TAIL else 0
-    progress = lax.while_loop(lambda p: job.unfinished(p) > tail, job.step, progress)
+    # The last sentences go on in an eighth of the slots. That second loop costs a compilation, so
+    # it is left out unless one sentence that runs to its cap could double the usual work.
+    tail = slots // 8 if length * slots > source.size / 4 else 0
+    progress = lax.while_loop(lambda p: job.unfinished(p) > tail, job.step, job.start(slots))
     if tail:
         _, busy = largest(-progress.slots.sentence, tail)
         progress = progress._replace(slots=jax.tree.map(lambda x: x[busy], progress.slots))

@@ -118,7 +118,7 @@ def test_a_stream_is_answered_in_order_without_being_read_whole(run):
     endless = (SOURCES[next(read) % 60] for _ in itertools.count())
     answers = model.predict(params, endless)
     assert texts(itertools.islice(answers, 1500)) == want * 25
-    assert next(read) < 1500 + 512 * (jax.device_count() + 1)
+    assert next(read) < 1500 + 512 * (2 * jax.device_count() + 1)
     answers.close()
 
 
