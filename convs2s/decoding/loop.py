@@ -28,6 +28,7 @@ Variables = Mapping[str, Any]
 
 # Hypotheses in a step, and tokens in a pass of the encoder, that keep the hardware busy.
 _CPU_ROWS, _ACCELERATOR_ROWS = (160, 512), (2560, 8192)
+_SLOTS_TO_NARROW = 16  # With fewer, a second copy of the decoder would not repay its compilation.
 
 
 class Hypotheses(NamedTuple):
@@ -224,13 +225,16 @@ class _Job:
         options, position, history = self.options, slots.position, slots.paths["tokens"]
         sentence = jnp.minimum(slots.sentence, self.count - 1)
         previous = jnp.take_along_axis(history, position[:, None, None], -1, mode="clip")[..., 0]
-        outputs = [
-            member(previous, position, encoded, frames, method="step")
-            for member, encoded, frames in zip(
-                self.members, self.sources.of(sentence), slots.frames, strict=True
+        decode = functools.partial(self._decode, sentence, previous, position, slots.frames)
+        width = self.sources.width
+        if len(sentence) < _SLOTS_TO_NARROW or width < 2:
+            logits, attended, frames = decode(width)
+        else:  # The longest sentences go first, so most steps can attend to half the width.
+            is_wide = self.sources.lengths[sentence].max() > width // 2
+            logits, attended, frames = lax.cond(
+                is_wide, lambda: decode(width), lambda: decode(width // 2)
             )
-        ]
-        logits, norms = candidates.combine([out.logits for out, _ in outputs], options.temperature)
+        logits, norms = candidates.combine(logits, options.temperature)
 
         forced = jnp.full_like(position, PAD)
         if self.prefix is not None and self.prefix.size:
@@ -245,15 +249,28 @@ class _Job:
             found = candidates.best(logits, slots.totals - norms, 2 * self.beams)
 
         news = {"tokens": found.tokens}
-        if options.details:
-            attention = sum(out.attention for out, _ in outputs)
-            is_word = (
-                jnp.arange(self.sources.width)[None] < self.sources.lengths[sentence, None] - 1
-            )
-            attended = jnp.where(is_word[:, None], attention, -1).argmax(-1).astype(jnp.int32)
+        if attended is not None:
             news["alignment"] = pick(attended, found.parents)
             news["token_scores"] = found.totals - pick(slots.totals, found.parents)
-        return found, news, [frames for _, frames in outputs]
+        return found, news, frames
+
+    def _decode(
+        self,
+        sentence: jax.Array,
+        previous: jax.Array,
+        position: jax.Array,
+        frames: list[Frames],
+        width: int,
+    ) -> tuple[Any, jax.Array | None, list[Frames]]:
+        """Each model's logits; with `details`, the source token `[B, K]` most attended; frames."""
+        inputs = zip(self.members, self.sources.of(sentence, width), frames, strict=True)
+        outputs = [member(previous, position, *rest, method="step") for member, *rest in inputs]
+        attended = None
+        if self.options.details:
+            attention = sum(decoded.attention for decoded, _ in outputs)
+            is_word = jnp.arange(width)[None] < self.sources.lengths[sentence, None] - 1
+            attended = jnp.where(is_word[:, None], attention, -1).argmax(-1).astype(jnp.int32)
+        return [decoded.logits for decoded, _ in outputs], attended, [later for _, later in outputs]
 
     def _first_totals(self) -> jax.Array:
         """`[1, K]`. The beams start alike, so only one may propose; samples all do."""

@@ -31,9 +31,9 @@ class Sources(NamedTuple):
     lengths: jax.Array
     width: int
 
-    def of(self, sentences: jax.Array) -> list[Encoded]:
-        """For each model, `sentences [B]` in a row each, with the padding on the right."""
-        offsets = jnp.arange(self.width)[None]
+    def of(self, sentences: jax.Array, width: int) -> list[Encoded]:
+        """For each model, `sentences [B]` in a row of `width` each, padded on the right."""
+        offsets = jnp.arange(width)[None]
         segments = offsets < self.lengths[sentences, None]
         rows = jnp.where(segments, self.starts[sentences, None] + offsets, 0)
         return [

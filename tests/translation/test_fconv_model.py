@@ -148,10 +148,20 @@ def test_rows_beyond_a_position_table_are_refused():
         full_pass(variables, fits, beyond)
 
 
-def test_the_named_architecture_has_as_many_weights_as_fairseqs():
-    model = ConvS2S(4504, 3504, ARCHITECTURES["fconv_iwslt_de_en"])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("fconv", 75_698_064),
+        ("fconv_iwslt_de_en", 4_072_848),
+        ("fconv_wmt_en_ro", 75_880_848),
+        ("fconv_wmt_en_de", 127_903_120),
+        ("fconv_wmt_en_fr", 176_444_816),
+    ],
+)
+def test_a_named_architecture_has_as_many_weights_as_in_fairseq(name, count):
+    model = ConvS2S(100, 200, ARCHITECTURES[name])
     shapes = jax.eval_shape(model.init, jax.random.key(0), SOURCE, PREVIOUS)
-    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == 6_894_944
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == count
 
 
 @pytest.mark.parametrize(

@@ -69,13 +69,14 @@ def test_a_translation_is_the_same_in_any_batch():
     """The batch has empty rows, several encoder tiles, refilled slots, and a tail in fewer slots."""
     variables, source = reference_variables(), random_sources(150, 20)
     source[[0, 70]] = PAD
-    options = SearchOptions(beam=2, max_length=30)
+    options = SearchOptions(beam=2, max_length=30, details=True)
     together = jax.device_get(search(MODEL, variables, source, options, slots=64))
     assert together.truncated.any() and not together.truncated.all()
     for row, tokens in enumerate(map(unpadded, source)):
         left_padded = np.array([[PAD] * (25 - len(tokens)) + tokens])
         alone = search(MODEL, variables, left_padded, options)
         np.testing.assert_array_equal(alone.tokens[0], together.tokens[row])
+        np.testing.assert_array_equal(alone.alignment[0], together.alignment[row])
         np.testing.assert_allclose(alone.scores[0], together.scores[row], atol=1e-4)
     assert np.isneginf(together.scores[[0, 70]]).all()
 
