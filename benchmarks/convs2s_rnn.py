@@ -2,9 +2,9 @@
 
     python benchmarks/convs2s_rnn.py
 
-The baseline is an LSTM encoder-decoder with attention and input feeding (Luong et al. 2015), as wide
-as gives it the same number of weights. Both models have random weights, get sentences of one
-length, and take that many steps through the same beam selection. A Markdown table goes to stdout.
+The baseline is an LSTM encoder-decoder with attention and input feeding (Luong et al. 2015), with
+the same number of weights. Both models have random weights, get sentences of one length, and take
+that many steps through the same beam selection. A Markdown table goes to stdout.
 
 Axes: B sentences, K beams, S source positions, H hidden features.
 """

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Dial:
     """The fields of a config's decode section, checked. `configs/convs2s/parallel.py` has them."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
+        values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
         for name, value in values.items():
             if name not in RULES:
                 raise ValueError(f"ConvS2S has no dial {name!r}.{config.suggest(name, RULES)}")
@@ -52,7 +54,8 @@ class Dial:
         """What to write for a source word in place of an unknown token."""
         if not self.values["lexicon"]:
             return {}
-        path, table = epath.Path(self.values["lexicon"]).expanduser(), {}
+        path = epath.Path(self.values["lexicon"]).expanduser()
+        table: dict[str, str] = {}
         for number, line in enumerate(textfiles.lines(path), 1):
             if len(words := line.split()) == 1:
                 raise ValueError(f"{path}, line {number}: give a source word and its translation.")
@@ -70,13 +73,13 @@ def answer(
 ) -> Metrics:
     """What `predict` gives for the pieces `source`. An empty one has no hypotheses."""
     if found is None:
-        details = {"tokens": [], "token_scores": [], "alignment": []}
+        details: Metrics = {"tokens": [], "token_scores": [], "alignment": []}
         blank = {"text": "", "score": 0.0, "truncated": False}
         ranked = [blank | details if dial.values["alignments"] else blank]
     else:
         ranked = [
             _describe(found, rank, source, prefix, target, dial)
-            for rank in np.flatnonzero(np.isfinite(found.scores))
+            for rank in np.flatnonzero(np.isfinite(found.scores)).tolist()
         ]
     if not ranked:
         raise ValueError(
@@ -105,7 +108,7 @@ def _describe(
     if dial.replaces_unknown:
         assert found.alignment is not None
         for index in np.flatnonzero(np.equal(tokens, UNK)):
-            word = source[found.alignment[rank, index]]
+            word = source[int(found.alignment[rank, index])]
             pieces[index] = dial.lexicon.get(word, word)
     pieces[: len(prefix)] = prefix[: len(pieces)]  # The dictionary may lack some of them.
     described = {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from convs2s.symbols import PAD
 
 _MAX_LAYERS = 1000
+_MAX_KERNEL = 128
 _MAX_TEXT = 20_000
 
 
@@ -88,6 +89,11 @@ def as_layers(layers: Layers, name: str = "layers") -> tuple[Layer, ...]:
         )
     checked = tuple(Layer(*layer) for layer in found)
     for index, layer in enumerate(checked):
+        if layer.kernel > _MAX_KERNEL:
+            raise ValueError(
+                f"Layer {index} of {name} has a kernel of {layer.kernel}; use at most "
+                f"{_MAX_KERNEL}. The width comes first."
+            )
         if layer.span > index + 1:
             raise ValueError(
                 f"Layer {index} of {name} has span {layer.span}, which reaches back before the "

@@ -80,8 +80,9 @@ def translate(
     with ThreadPoolExecutor(workers) as pool:
         for device in itertools.cycle(devices):
             chunk, failure = _next_chunk(requests)
-            run = functools.partial(pool.submit, _run, members, options, seed, device)
-            running.append((chunk, [run(*call) for call in _plan(chunk, widest, counts)]))
+            run = functools.partial(_run, members, options, seed, device)
+            futures = [pool.submit(run, *call) for call in _plan(chunk, widest, counts)]
+            running.append((chunk, futures))
             is_last = len(chunk) < _COUNTS[-1]
             while len(running) > (0 if is_last else workers):
                 chunk, futures = running.popleft()
@@ -138,7 +139,7 @@ def _run(
     source = _padded(sources, count, width)
     found = jax.device_get(search(models, variables, source, options, prefix=prefix, key=keys))
     return {
-        number: Hypotheses(*(array if array is None else array[row] for array in found))
+        number: Hypotheses._make(array if array is None else array[row] for array in found)
         for row, number in enumerate(numbers)
     }
 

@@ -127,7 +127,12 @@ def _open(config: ConfigDict, assets: Assets | None, trained_on: str | None) -> 
     location = files.Location(
         options.path, options.source, options.target, stems, options.encoding, options.tfds_dir
     )
-    corpus = files.open_corpus(location, tokenisers.read_scheme(assets).languages if assets else ())
+    known = tokenisers.read_scheme(assets).languages if assets else ()
+    corpus = files.open_corpus(location, known)
+    if tuple(known[::-1]) == corpus.languages != tuple(known):
+        raise ValueError(
+            f"data.source and data.target are swapped: the model translates {' to '.join(known)}."
+        )
     splits = make_splits(corpus, held_out_shares(options), trained_on)
     if not assets:
         stride = -(-splits.train_size // learning.SAMPLE)

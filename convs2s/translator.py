@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,13 +17,15 @@ from jax.sharding import PartitionSpec as P
 from convs2s import inference, objective
 from convs2s.answers import Dial, answer
 from convs2s.data import files
-from convs2s.data.dataset import Texts
+from convs2s.data.dataset import pairs_in
+from convs2s.data.files import Pair
 from convs2s.data.packing import Batch, PackedBatches, Tokens
 from convs2s.inference import Member, Request
 from convs2s.model import ConvS2S
 from convs2s.text.tokenisers import Tokenisers, tidy
 from gatework import records, trained
 from gatework.mesh import batch_sharding
+from gatework.sources import report_skipped
 from gatework.task import Metrics, Params
 
 log = logging.getLogger("gatework.convs2s")
@@ -75,51 +78,44 @@ class Translator:
         smoothed, nll, tokens = objective.losses(self.network, params, batch, self.smoothing, key)
         return smoothed / tokens, {"nll": nll / tokens, "tokens": tokens}
 
-    def evaluate(self, params: Params, batches: Iterable[Texts]) -> Metrics:
+    def evaluate(self, params: Params, batches: Iterable[np.ndarray]) -> Metrics:
         import sacrebleu  # Prediction does without.
 
-        pairs = [pair for batch in batches for pair in jax.device_get(batch).pairs()]
+        pairs = [pair for batch in batches for pair in pairs_in(batch)]
         loss, too_long = self._mean_loss(params, pairs)
         if not math.isfinite(loss):
             return {"loss": loss}
-        sources = ["" if line in too_long else source for source, _, line in pairs]
-        answers = list(self._translate(params, sources, self._default_dial))
-        texts, references = [each["text"] for each in answers], [pair[1] for pair in pairs]
+        inputs = ["" if pair in too_long else pair.source for pair in pairs]
+        answers = list(self._translate(params, inputs, self._default_dial))
         lowercase = self.tokenisers.scheme.lowercase
+        texts = [each["text"] for each in answers]
+        references = [pair.target.lower() if lowercase else pair.target for pair in pairs]
         bleu = sacrebleu.BLEU(lowercase=lowercase, force=True, tokenize=self.bleu_tokeniser)
-        exact = np.equal(
-            np.array(texts, object), [r.lower() if lowercase else r for r in references]
-        )
         return {
             "loss": loss,
             "perplexity": math.exp(min(loss, 700)),
             "bleu": bleu.corpus_score(texts, [references]).score,
             "signature": str(bleu.get_signature()),
-            "em": 100 * float(exact.mean()),
+            "em": 100 * sum(map(operator.eq, texts, references)) / len(pairs),
             "examples": len(pairs),
             "truncated": sum(each["truncated"] for each in answers),
             "too_long": len(too_long),
         }
 
-    def _mean_loss(
-        self, params: Params, pairs: Sequence[tuple[str, str, int]]
-    ) -> tuple[float, set[int]]:
-        """Per target token; and the lines whose pairs do not fit the position tables."""
-        shape, usable, too_long = self.network.architecture, [], []
-        for source, target, line in pairs:
-            ids = self.tokenisers.source.encode(source), self.tokenisers.target.encode(target)
+    def _mean_loss(self, params: Params, pairs: Sequence[Pair]) -> tuple[float, set[Pair]]:
+        """Per target token; and the pairs that do not fit the position tables."""
+        shape, (source, target, _) = self.network.architecture, self.tokenisers
+        usable, too_long = [], []
+        for pair in pairs:
+            ids = source.encode(pair.source), target.encode(pair.target)
             if len(ids[0]) - 1 > shape.longest_source or len(ids[1]) - 1 > shape.longest_target:
-                too_long.append(line)
+                too_long.append(pair)
             else:
                 usable.append(ids)
         if not usable:
             raise ValueError("Every pair of the split is longer than the model's position tables.")
-        if too_long:
-            log.warning(
-                "Too long for the model, so left out of the loss and scored as empty translations: "
-                "line(s) %.200s.",
-                ", ".join(map(str, too_long)),
-            )
+        reason = "pair(s) too long for the model, which score as empty translations"
+        report_skipped(reason, [pair.place for pair in too_long])
         packed = PackedBatches(Tokens(usable), self.batch_tokens, 0, self.mesh.size)
         total = np.zeros(2)
         for index in range(packed.per_epoch):
@@ -151,7 +147,8 @@ class Translator:
         requests = (self._request(item, n, longest, dial) for n, item in enumerate(inputs, 1))
         results = inference.translate(members, requests, dial.search, dial.values["seed"])
         for request, found in results:
-            yield answer(found, *request.context, self.tokenisers.target, dial)
+            pieces, prefix = request.context
+            yield answer(found, pieces, prefix, self.tokenisers.target, dial)
 
     def _request(self, item: Any, number: int, longest: int, dial: Dial) -> Request:
         source, target, _ = self.tokenisers

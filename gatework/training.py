@@ -173,7 +173,7 @@ class _Loop:
     def _milestone(
         self, step: int, state: State, metrics: Metrics, *, evaluate: bool, save: bool
     ) -> bool:
-        """Checks, evaluates and saves `state`, and moves its plateau on. Returns whether to stop."""
+        """Checks, evaluates and saves `state`, updating its plateau. Returns whether to stop."""
         row = self._read(step, metrics)
         if not all_finite(state):
             raise self._diverged(step, "a parameter or its optimizer state is not finite")

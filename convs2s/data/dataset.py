@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,6 @@ from gatework.task import DataRecord
 log = logging.getLogger("gatework.convs2s")
 
 _MOST_HELD_OUT = 2000
-_NO_BYTE = 0xFF  # UTF-8 never holds it.
 
 
 class Splits(NamedTuple):
@@ -65,33 +65,15 @@ def make_splits(corpus: Corpus, shares: Mapping[str, float], trained_on: str | N
     capped = {name: min(share, _MOST_HELD_OUT / size) for name, share in shares.items()}
     survey = np.zeros(size, np.int8), np.frombuffer(digests, np.uint64)
     made = classification.make_splits(readers, capped, lambda: survey)
-    readers |= {name: functools.partial(read_part, indices) for name, indices in made.items()}
+    for name, indices in made.items():
+        read = functools.partial(read_part, indices)
+        readers[name] = read if name == "train" else list(read()).__iter__
     return Splits(readers, fingerprint.hexdigest(), size)
 
 
-class Texts(NamedTuple):
-    """An evaluation batch: raw pairs as padded UTF-8, so that they take the path of prediction."""
-
-    source: np.ndarray
-    target: np.ndarray
-    lines: np.ndarray  # 0 for padding.
-
-    @classmethod
-    def of(cls, pairs: Sequence[Pair], devices: int) -> "Texts":
-        """A batch whose rows are a multiple of `devices`."""
-        rows = [*pairs, *[Pair("", "", "", 0)] * (-len(pairs) % devices)]
-        sides = [[row[side].encode() for row in rows] for side in (0, 1)]
-        width = max(1, *(len(text) for side in sides for text in side))
-        padded = [b"".join(text.ljust(width, bytes([_NO_BYTE])) for text in side) for side in sides]
-        source, target = (np.frombuffer(side, np.uint8).reshape(-1, width) for side in padded)
-        return cls(source, target, np.array([row.line for row in rows], np.int32))
-
-    def pairs(self) -> Iterator[tuple[str, str, int]]:
-        """The source, the target and the line of each real row."""
-        for *texts, line in zip(*self, strict=True):
-            source, target = (text[text != _NO_BYTE].tobytes().decode() for text in texts)
-            if line:
-                yield source, target, int(line)
+def pairs_in(batch: np.ndarray) -> list[Pair]:
+    """An evaluation batch is raw pairs as JSON bytes, so that they take the path of prediction."""
+    return [Pair(*pair) for pair in json.loads(np.asarray(batch).tobytes())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,10 +96,11 @@ class ParallelData:
     def train_batch(self, index: int) -> Batch:
         return self._batches.batch(index)
 
-    def eval_batches(self, split: str, devices: int) -> list[Texts]:
+    def eval_batches(self, split: str, devices: int) -> list[np.ndarray]:
         pairs, batches = self.splits[split](), []
         while some := list(itertools.islice(pairs, self.eval_batch_size)):
-            batches.append(Texts.of(some, devices))
+            text = json.dumps(some).encode()
+            batches.append(np.frombuffer(text + b" " * (-len(text) % devices), np.uint8))
         return batches
 
     @functools.cached_property

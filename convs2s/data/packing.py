@@ -62,7 +62,8 @@ class PackedBatches:
         self._tokens, self._devices = tokens, devices
         self._shapes: dict[int, tuple[int, np.ndarray]] = {}  # Rows and widths, by the wider one.
         rng = np.random.default_rng(seed)
-        row_of, row_widths = np.zeros(len(tokens.lengths), np.int64), []
+        row_of = np.zeros(len(tokens.lengths), np.int64)
+        row_widths: list[int] = []
         for members, widths in _shape_classes(tokens.lengths, batch_tokens):
             members, wider = rng.permutation(members), int(widths.max())
             rows = _first_fit(tokens.lengths[members], widths)
@@ -99,14 +100,15 @@ def _shape_classes(lengths: np.ndarray, batch_tokens: int) -> list[tuple[np.ndar
     usual = _PAIRS_PER_ROW * lengths.mean(0)
     usual *= min(batch_tokens / usual.max(), 1)
     scales = (lengths / usual[None]).max(1)
-    left, classes = np.argsort(-scales, kind="stable"), []
+    left = np.argsort(-scales, kind="stable")
+    classes: list[tuple[np.ndarray, np.ndarray]] = []
     while len(left):
         top = max(scales[left[0]], 1)
         count = len(left)
         if top > 2:
             # A few outliers would make a tiny batch, and so a noisy step: fill it with others.
             filling = np.searchsorted(np.cumsum(lengths[left].max(1)), 0.75 * batch_tokens) + 1
-            count = max(np.count_nonzero(scales[left] > top / 3), filling)
+            count = max(int(np.count_nonzero(scales[left] > top / 3)), int(filling))
         widths = 4 * np.ceil(usual * top / 4).astype(int)
         if classes and widths.max() == classes[-1][1].max():
             classes[-1] = np.concatenate([classes[-1][0], left[:count]]), classes[-1][1]

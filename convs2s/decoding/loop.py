@@ -111,7 +111,7 @@ def _search(
     key: jax.Array | None,
 ) -> Hypotheses:
     rows, tile = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
-    members = [
+    members: list[Any] = [
         functools.partial(model.apply, fold_weight_norm(tree))
         for model, tree in zip(models, variables, strict=True)
     ]

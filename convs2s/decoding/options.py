@@ -64,7 +64,7 @@ class SearchOptions:
         if not self.sample and (self.top_k or self.top_p < 1):
             raise ValueError("top_k and top_p apply to sampling only; set sample to True.")
 
-    def _check(self, name: str, kind: type, low: float, high: float, note: str = "") -> None:
+    def _check(self, name: str, kind: Any, low: float, high: float, note: str = "") -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not (isinstance(value, kind) and low <= value <= high):
             noun = "a whole number" if kind is numbers.Integral else "a number"

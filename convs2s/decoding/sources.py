@@ -3,6 +3,7 @@
 Axes: N sentences, S the widest, B slots, E embedding features.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -36,10 +37,8 @@ class Sources(NamedTuple):
         offsets = jnp.arange(width)[None]
         segments = offsets < self.lengths[sentences, None]
         rows = jnp.where(segments, self.starts[sentences, None] + offsets, 0)
-        return [
-            Encoded(*(jnp.take(part, rows, 0, mode="clip") for part in memory), segments)
-            for memory in self.memories
-        ]
+        take = functools.partial(jnp.take, indices=rows, axis=0, mode="clip")
+        return [Encoded(take(keys), take(values), segments) for keys, values in self.memories]
 
 
 def encode_all(

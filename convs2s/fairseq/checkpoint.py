@@ -1,7 +1,6 @@
 """Reads the settings and arrays of a fairseq checkpoint of any era, and runs no code from it."""
 
 import argparse
-import collections
 import re
 import textwrap
 import warnings
@@ -11,15 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-# Classes whose instances fairseq saved beside the weights. Each is read as an inert stand-in.
+# What may stand beside the weights in a file. Each is read as an inert stand-in.
 _BOOKKEEPING = [
-    f"{module}.{name}"
-    for module in ("fairseq.meters", "fairseq.logging.meters")
-    for name in ("AverageMeter", "TimeMeter", "StopwatchMeter")
+    *(
+        f"{module}.{name}"
+        for module in ("fairseq.meters", "fairseq.logging.meters")
+        for name in ("AverageMeter", "TimeMeter", "StopwatchMeter")
+    ),
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
 ]
-_MOST_VALUES_PER_BYTE = (
-    2  # Half precision, with the embeddings stored once and used twice, gives 1.
-)
+_PLAIN = (str, bool, int, float)
+# Half precision gives 0.5, or up to 1 with embeddings that are stored once and used twice.
+_MOST_VALUES_PER_BYTE = 2
 
 
 class Checkpoint(NamedTuple):
@@ -30,6 +34,9 @@ class Checkpoint(NamedTuple):
 
 
 class _Inert:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
     def __setstate__(self, state: Any) -> None:
         pass
 
@@ -43,37 +50,40 @@ def read(path: epath.Path) -> Checkpoint:
             "Reading a fairseq checkpoint needs torch; install gatework with the extra 'fairseq'."
         ) from None
 
-    allowed: list[Any] = [argparse.Namespace, collections.defaultdict, dict]
+    allowed: list[Any] = [argparse.Namespace, dict, (lambda *_: {}, "collections.defaultdict")]
     allowed += [(type("Inert", (_Inert,), {}), name) for name in _BOOKKEEPING]
     try:
-        with path.open("rb") as file, torch.serialization.safe_globals(allowed):
-            # torch warns of old containers and of the pickle protocol; neither is a user's concern.
-            with warnings.catch_warnings(action="ignore"):
-                saved = torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            path.open("rb") as file,
+            torch.serialization.safe_globals(allowed),
+            warnings.catch_warnings(action="ignore"),  # Of old containers, which users cannot mend.
+        ):
+            saved = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive or pickle raises almost any kind.
         raise _unreadable(path, error) from None
 
     state = saved.get("model") if isinstance(saved, Mapping) else None
     if not (isinstance(state, Mapping) and (settings := _settings(saved))):
         raise ValueError(f"{path} is not a fairseq checkpoint: it lacks a model or its settings.")
-    tensors = {str(name): t for name, t in state.items() if isinstance(t, torch.Tensor)}
+
+    def is_plain(tensor: Any) -> bool:
+        return tensor.layout == torch.strided and tensor.is_cpu and tensor.is_floating_point()
+
+    tensors = {str(name): t for name, t in state.items() if torch.is_tensor(t) and is_plain(t)}
     # A view can claim any size over a few stored bytes.
     if sum(t.numel() for t in tensors.values()) > _MOST_VALUES_PER_BYTE * path.stat().length:
         raise ValueError(f"{path} claims more weights than its size can hold, so it is refused.")
-    if odd := [name for name, t in tensors.items() if t.layout != torch.strided or t.is_meta]:
-        raise ValueError(f"{path} holds {odd[0]}, which is not a plain array.")
     return Checkpoint(settings, {name: t.detach().float().numpy() for name, t in tensors.items()})
 
 
 def _settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the task and the model: in `args` until 0.10, and then in `cfg`."""
-    sections = saved.get("cfg") if isinstance(saved.get("cfg"), Mapping) else {}
-    assert sections is not None
+    sections = saved["cfg"] if isinstance(saved.get("cfg"), Mapping) else {}
     settings: dict[str, Any] = {}
     for section in (saved.get("args"), sections.get("task"), sections.get("model")):
         values = vars(section) if isinstance(section, argparse.Namespace) else section
         if isinstance(values, Mapping):
-            settings |= {name: value for name, value in values.items() if value is not None}
+            settings |= {name: value for name, value in values.items() if type(value) in _PLAIN}
     return settings
 
 

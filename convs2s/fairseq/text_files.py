@@ -46,7 +46,7 @@ def find_dictionaries(
         raise ValueError(f"{folder} holds no dict.*.txt; give their folder as --dicts.")
     if all(saved) and any(asked[side] == saved[1 - side] != saved[side] for side in (0, 1)):
         raise ValueError(
-            f"The checkpoint translates {saved[0]} to {saved[1]}; --source and --target are swapped."
+            f"The model translates {saved[0]} to {saved[1]}; --source and --target are swapped."
         )
     names = [mine or theirs for mine, theirs in zip(asked, saved, strict=True)]
     if absent := [name for name in names if name and name not in files]:

@@ -39,7 +39,7 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         raise ValueError(f"normalization_constant is {constant!r:.60}; only 0.5 can be imported.")
     preset = ARCHITECTURES.get(name, Architecture())
     source_positions, features = _shape(arrays, "encoder.embed_positions.weight")
-    return dataclasses.replace(
+    architecture = dataclasses.replace(
         preset,
         encoder=settings.get("encoder_layers", preset.encoder),
         decoder=settings.get("decoder_layers", preset.decoder),
@@ -50,6 +50,9 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         source_positions=source_positions,
         target_positions=_shape(arrays, "decoder.embed_positions.weight")[0],
     )
+    for side in ("encoder", "decoder"):  # Tracing layers that are not there could take minutes.
+        _shape(arrays, f"{side}.convolutions.{len(getattr(architecture, side)) - 1}.bias", 1)
+    return architecture
 
 
 def vocabulary_sizes(checkpoint: Checkpoint) -> list[int]:

@@ -1,6 +1,7 @@
 """`gatework import fairseq`, on fairseq's own files and on damaged and hostile ones."""
 
 import argparse
+import collections
 import gzip
 import json
 import os
@@ -9,6 +10,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import sacrebleu
 from fconv_helpers import MODEL, TINY, full_pass, reference_variables, shared, unpadded
 from helpers import assert_trees_close, snapshot
 
@@ -44,7 +46,8 @@ def rewrite(folder, change_arrays=None, **settings):
         saved = torch.load(TINY / "checkpoint.pt", weights_only=True)
     args = argparse.Namespace(**vars(saved["cfg"]["model"]) | settings)
     arrays = change_arrays(saved["model"]) if change_arrays else saved["model"]
-    torch.save({"args": args, "model": arrays}, folder / "checkpoint.pt")
+    extra = {"best": np.float64(1), "sums": collections.defaultdict(dict, train={})}
+    torch.save({"args": args, "model": arrays, "extra_state": extra}, folder / "checkpoint.pt")
 
 
 @jax.jit
@@ -112,14 +115,15 @@ def test_a_trained_model_gives_fairseqs_text(command, tmp_path):
     source = shared("data/multi30k") / "test_2016_flickr.de.gz"
     command("import", "fairseq", model, f"--workdir={tmp_path}")
     predictor, lines = gatework.load(tmp_path), gzip.decompress(source.read_bytes()).decode()
-    for beam in (1, 5):
+    references = gzip.decompress(source.with_name("test_2016_flickr.en.gz").read_bytes()).decode()
+    for beam, bleu in [(1, 37.23), (5, 39.29)]:
         got = predictor.predict(lines.splitlines(), beam=beam)
         want = map(json.loads, (model / f"test.beam{beam}.jsonl").read_text().splitlines())
         same = [(a, b) for a, b in zip(got, want, strict=True) if a["text"] == b["text"]]
         assert len(same) >= 995
         assert max(abs(a["score"] - b["score"]) for a, b in same) < 1e-3
-    result = gatework.evaluate(tmp_path, overrides={"data.path": source.parent})
-    assert (result["bleu"], result["examples"]) == (pytest.approx(39.29, abs=0.1), 1000)
+        score = sacrebleu.corpus_bleu([a["text"] for a in got], [references.splitlines()]).score
+        assert score == pytest.approx(bleu, abs=0.1)
 
 
 def test_folded_weights_in_half_precision_with_a_stray_cache(folder, run_import):
@@ -188,6 +192,7 @@ def replacing(name, array):
         (None, {"arch": "transformer"}, "only fconv translation models"),
         (None, {"normalization_constant": 1.0}, "normalization_constant is 1.0"),
         (None, {"encoder_layers": "[(16, 3)] * 4"}, "do not fit its own settings: encoder/"),
+        (None, {"encoder_layers": "[(16, 3)] * 999"}, "lacks encoder.convolutions.998"),
         (without("decoder.fc1.weight_g"), {}, "decoder.input is not fconv's"),
         (replacing("encoder.fc1.bias", torch.full((16,), torch.nan)), {}, "is not finite"),
         (replacing("encoder.fc1.bias", torch.zeros(1).half().expand(10**11)), {}, "more weights"),

@@ -190,6 +190,7 @@ def test_layer_text_is_never_run_and_stays_small(text):
         ({"decoder": [(8, 0)]}, "decoder is"),
         ({"encoder": "(8, 3)"}, "encoder is"),
         ({"encoder": [(8, 3, 2)]}, "span 2"),
+        ({"encoder": [(3, 512)]}, "kernel of 512"),
         ({"attention": "[True]"}, "each of the 20"),
         ({"attention": False}, "at least one True"),
         ({"tied": True}, "tied embeddings need"),

@@ -12,6 +12,7 @@ from helpers import prepare_tfds
 
 import gatework
 from convs2s import EOS, PAD, UNK, task
+from convs2s.data.dataset import pairs_in
 from convs2s.data.packing import PackedBatches, Tokens
 from convs2s.text import learning, tokenisers
 
@@ -26,7 +27,7 @@ def open_data(path, trained_on=None, **options):
 
 
 def pairs_of(data, split="train"):
-    return [pair[:2] for batch in data.eval_batches(split, 8) for pair in batch.pairs()]
+    return [pair[:2] for batch in data.eval_batches(split, 8) for pair in pairs_in(batch)]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,8 @@ def test_the_direction_and_the_splits_are_never_guessed(tmp_path):
     with pytest.raises(ValueError, match=r"data\.source is 'fr'"):
         open_data(tmp_path, source="fr")
     assert pairs_of(open_data(tmp_path, target="DE")) == [pair[::-1] for pair in PAIRS]
+    with pytest.raises(ValueError, match="swapped"):
+        open_data(tmp_path, open_data(tmp_path, source="de").record, source="en")
 
     for year in (2016, 2017):
         write_pairs(tmp_path, f"test_{year}", PAIRS[: year - 2015], ("de", "en"))

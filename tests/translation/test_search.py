@@ -66,7 +66,7 @@ def test_options_match_a_plain_search(fields, models, with_prefix):
 
 
 def test_a_translation_is_the_same_in_any_batch():
-    """The batch has empty rows, several encoder tiles, refilled slots, and a tail in fewer slots."""
+    """The batch has empty rows, several encoder tiles, refills, narrow steps and a tail."""
     variables, source = reference_variables(), random_sources(150, 20)
     source[[0, 70]] = PAD
     options = SearchOptions(beam=2, max_length=30, details=True)

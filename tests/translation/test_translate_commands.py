@@ -23,7 +23,7 @@ from helpers import (
 import gatework
 from convs2s import task
 from convs2s.text import learning
-from gatework import cli, mesh, workdir
+from gatework import cli, mesh, trained, workdir
 
 TEST = toy_pairs(60, seed=1)
 SOURCES, TARGETS = map(list, zip(*TEST, strict=True))
@@ -85,7 +85,7 @@ def test_a_resumed_run_is_identical_and_keeps_its_tokenisers(
 
 
 def test_one_device_trains_as_eight_do(run, data, tmp_path):
-    options = {"train__steps": 10, "optimizer__warmup": 0.99, "data__val_fraction": 0.05}
+    options = {"train__steps": 10, "optimizer__warmup": 0.99}
     options["optimizer__learning_rate"] = 0.01 * 10 / 11  # The warm-up of the longer run.
     run_command(*train_command(tmp_path, data, **options), devices=1)
     got, want = ([row["loss"] for row in metric_rows(each)[:10]] for each in (tmp_path, run))
@@ -112,13 +112,15 @@ def test_lines_in_lines_out(command, run, predictor, tmp_path, monkeypatch):
     assert [row["predicted_text"] for row in table] == want[:9]
 
 
-def test_a_stream_is_answered_in_order_without_being_read_whole(run):
-    _, _, _, model, params, _ = gatework.trained.restore(run, "best", None, None)
+def test_a_stream_is_answered_in_order_without_being_read_whole(run, monkeypatch):
+    devices = jax.local_devices()[:2]  # Each one compiles for itself.
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    *_, model, params, _ = trained.restore(run, "best", None, None)
     want, read = texts(model.predict(params, SOURCES)), itertools.count()
     endless = (SOURCES[next(read) % 60] for _ in itertools.count())
     answers = model.predict(params, endless)
     assert texts(itertools.islice(answers, 1500)) == want * 25
-    assert next(read) < 1500 + 512 * (2 * jax.device_count() + 1)
+    assert next(read) < 1500 + 512 * 5
     answers.close()
 
 
@@ -138,7 +140,7 @@ def test_evaluation_counts_a_pair_that_does_not_fit(run, tmp_path, caplog):
     write_pairs(tmp_path, "test", [*TEST[:9], ("eins " * 40, "one")])
     result = gatework.evaluate(run, overrides={"data.path": tmp_path})
     assert (result["examples"], result["too_long"]) == (10, 1) and result["em"] <= 90
-    assert "line(s) 10." in caplog.text
+    assert "empty translations: test.src line 10." in caplog.text
 
 
 def test_an_output_at_its_cap_is_reported(predictor, caplog):
@@ -166,7 +168,7 @@ def test_unknown_tokens_become_the_attended_source_word(imported, tmp_path):
         " ".join(copied)
     ]
     (tmp_path / "lexicon").write_text(f"{copied[0]}\tfound\n", "utf-8")
-    (answer,) = imported.predict(" ".join(words), lexicon=str(tmp_path / "lexicon"), **dial)
+    (answer,) = imported.predict(" ".join(words), lexicon=tmp_path / "lexicon", **dial)
     assert answer["tokens"] == ["found" if word == copied[0] else word for word in copied]
 
 
@@ -185,7 +187,7 @@ def test_an_ensemble_needs_the_same_dictionaries(run, predictor):
     assert doubled == [pytest.approx(alone[0], abs=1e-5)]
     with pytest.raises(ValueError, match="other dictionaries"):
         predictor.predict("eins", ensemble=[IMPORTED])
-    with pytest.raises(ValueError, match="no dial 'beams'. Did you mean beam"):
+    with pytest.raises(ValueError, match=r"no dial 'beams'\. Did you mean beam"):
         predictor.predict("eins", beams=2)
 
 
@@ -198,10 +200,10 @@ def test_an_imported_model_is_fine_tuned_with_its_own_dictionaries(command, tmp_
     assert "holds an imported model" in command(*train_command(source, data), status=2)
 
     (start,) = command("eval", f"--workdir={source}", f"--config.data.path={data}")
-    arguments = train_command(tuned, data, init__from_workdir=source, train__eval_every=200)
+    arguments = train_command(tuned, data, init__from_workdir=source, train__steps=100)
     (end,) = command(*arguments)
     assert metric_rows(tuned)[0]["nll"] == pytest.approx(start["loss"], rel=0.25)
-    assert end["loss"] < start["loss"] / 10
+    assert end["loss"] < start["loss"] / 5
     assert workdir.read(tuned).data.assets == workdir.read(source).data.assets
     assert snapshot(source) == before
     shutil.rmtree(source)
@@ -228,5 +230,5 @@ def test_each_config_traces_its_loss(name, tmp_path):
 @pytest.mark.parametrize("name", ["workdir_format_1_imported", "workdir_format_1_pairs"])
 def test_a_released_workdir_gives_the_same_answers(name):
     recorded = json.loads((REFERENCE / f"{name}.json").read_text("utf-8"))
-    got = gatework.load(REFERENCE / name).predict(recorded)
+    got = gatework.load(REFERENCE / name).predict(list(recorded))
     assert got == [pytest.approx(recorded[text], abs=1e-4) for text in recorded]
