@@ -61,10 +61,10 @@ class Tokenisers(NamedTuple):
 def tidy(text: str) -> str:
     r"""`text` with single spaces between its words, and "?" for what is no character.
 
-    >>> tidy(" two\u00a0 words\n")
+    >>> tidy(" two\u00a0 words\0\n")
     'two words'
     """
-    return " ".join(text.encode(errors="replace").decode().split())
+    return " ".join(text.encode(errors="replace").decode().replace("\0", " ").split())
 
 
 def to_assets(

@@ -112,6 +112,18 @@ def test_lines_in_lines_out(command, run, predictor, tmp_path, monkeypatch):
     assert [row["predicted_text"] for row in table] == want[:9]
 
 
+def test_a_typed_line_is_answered_before_the_next_is_read(predictor, monkeypatch):
+    class Terminal(io.TextIOWrapper):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Terminal(io.BytesIO()))
+    typed = iter(["eins\n", "zwei\n"])
+    monkeypatch.setattr("gatework.textfiles.lines", lambda *_: typed)
+    assert next(predictor.predict_files([]))["text"] == "one"
+    assert list(typed) == ["zwei\n"]
+
+
 def test_a_stream_is_answered_in_order_without_being_read_whole(run, monkeypatch):
     devices = jax.local_devices()[:2]  # Each one compiles for itself.
     monkeypatch.setattr(jax, "local_devices", lambda: devices)
