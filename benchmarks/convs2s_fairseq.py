@@ -37,7 +37,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("fairseq", "model", "data"):
         parser.add_argument(f"--{name}", required=True, type=lambda p: pathlib.Path(p).absolute())
-    parts = {"warm": warm, "command": command, "training": training}
+    # Commands come first: a child's peak memory counts its parent's, which grows in `warm`.
+    parts = {"command": command, "warm": warm, "training": training}
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
