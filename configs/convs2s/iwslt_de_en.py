@@ -3,7 +3,7 @@
     gatework train --config=convs2s/iwslt_de_en --workdir=DIR --config.data.path=FOLDER
 
 FOLDER holds `train`, `valid` and `test` as `.de` and `.en` files of raw text. One GPU is enough.
-This config has been run only for a few steps, on stand-in data.
+It has been run on Multi30k only; see `docs/convs2s-results.md`.
 """
 
 from ml_collections import ConfigDict
