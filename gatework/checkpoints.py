@@ -84,19 +84,12 @@ class Checkpoints:
 
     def restore(self, step: int, abstract: dict[str, Any]) -> dict[str, Any]:
         """Loads the items of `abstract` straight into its shardings."""
-        if "params" in abstract:
-            self._check_fits(step, abstract["params"])
+        if "params" in abstract and (wrong := misfit(self.saved_params(step), abstract["params"])):
+            raise ValueError(
+                f"The config's model does not fit the checkpoint in {self._directory}: {wrong}."
+            )
         with self._reading(step):
             return self._orbax.load_checkpointables(step, abstract)
-
-    def _check_fits(self, step: int, params: Params) -> None:
-        saved, wanted = shapes_by_name(self.saved_params(step)), shapes_by_name(params)
-        if saved != wanted:
-            name = min(name for name, _ in saved.items() ^ wanted.items())
-            raise ValueError(
-                f"The config's model does not fit the checkpoint in {self._directory}: {name} is "
-                f"{saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} in the model."
-            )
 
     def saved_params(self, step: int) -> Params:
         """The shape and dtype of each saved parameter."""
@@ -140,6 +133,17 @@ def by_name(params: Params) -> dict[str, Any]:
 def shapes_by_name(params: Params) -> dict[str, tuple[int, ...]]:
     """The shape of each parameter, by name."""
     return {name: tuple(leaf.shape) for name, leaf in by_name(params).items()}
+
+
+def misfit(stored: Params, model: Params) -> str:
+    """Describes the first parameter whose shape differs; empty if none does."""
+    there, here = shapes_by_name(stored), shapes_by_name(model)
+    if there == here:
+        return ""
+    name = min(name for name, _ in there.items() ^ here.items())
+    return (
+        f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} in the model"
+    )
 
 
 def name_of(path: tuple[Any, ...]) -> str:

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from gatework import mesh as meshes
 from gatework import task as tasks
 from gatework import workdir as workdirs
-from gatework.checkpoints import Checkpoints, shapes_by_name
+from gatework.checkpoints import Checkpoints, misfit
 from gatework.task import Assets, DataRecord, Metrics, Params
 
 
@@ -59,13 +59,8 @@ def import_model(
     mesh = meshes.for_inference(config.mesh.expert)
     model = tasks.resolve(config, None).build_model(config, assets, mesh)
     abstract = meshes.abstract_params(model, mesh)
-    found, wanted = shapes_by_name(params), shapes_by_name(abstract)
-    if found != wanted:
-        name = min(name for name, _ in found.items() ^ wanted.items())
-        raise ValueError(
-            f"The weights in {source} do not fit its own settings: {name} is "
-            f"{found.get(name, 'absent')}, and should be {wanted.get(name, 'absent')}."
-        )
+    if wrong := misfit(params, abstract):
+        raise ValueError(f"The weights in {source} do not fit its own settings: {wrong}.")
     params = jax.device_put(params, meshes.shardings(abstract))
     workdirs.write(workdirs.Run(path, config, DataRecord(assets, "")))
     with Checkpoints(path, writable=True) as checkpoints:
