@@ -37,6 +37,13 @@ def pin_paths(config: ConfigDict) -> None:
         config.data.tfds_dir = str(absolute(config.data.tfds_dir))
 
 
+def existing(path: str) -> epath.Path:
+    """The file or folder of some data. Raises ValueError if there is none."""
+    if not (root := epath.Path(path).expanduser()).exists():
+        raise ValueError(f"The data {path} does not exist; check its spelling.")
+    return root
+
+
 def report_skipped(reason: str, names: Sequence[str]) -> None:
     """Tells the user what was left out, and why."""
     if names:

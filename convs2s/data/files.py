@@ -56,9 +56,7 @@ def open_corpus(location: Location, known: Sequence[str]) -> Corpus:
     """`known` are the languages of the model, if there is one already."""
     if location.path.startswith(sources.TFDS):
         return _open_tfds(location, known)
-    root = epath.Path(location.path)
-    if not root.exists():
-        raise ValueError(f"The data {root} does not exist; check its spelling.")
+    root = sources.existing(location.path)
     if not root.is_dir():
         if not records.is_table(root):
             raise ValueError(

@@ -7,7 +7,6 @@ import re
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
 from gatework import classification, sources
 from skim.data import corpora, files, tokens
@@ -87,9 +86,7 @@ def _read(path: str, location: Location) -> Splits:
             texts=corpora.TFDS_TEXTS.get(location.corpus or "", columns.texts)
         )
         return read_tfds(path.removeprefix(sources.TFDS), location.tfds_dir, columns)
-    root = epath.Path(path).expanduser()
-    if not root.exists():
-        raise ValueError(f"The data {path} does not exist; check its spelling.")
+    root = sources.existing(path)
     published = corpora.READERS[location.corpus](root) if location.corpus else {}
     return published or files.read_labelled(root, columns)
 
