@@ -76,14 +76,13 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Translator:
     text = tokenisers.from_assets(assets)
     sizes = len(text.source.symbols), len(text.target.symbols)
     source, target = text.scheme.languages
-    columns = [config.data.source, "source", source, "text"]
     return Translator(
         ConvS2S(
             *sizes, _saved_architecture(assets), config.model.dropout_rate, config.compute.dtype
         ),
         mesh,
         text,
-        [column for column in dict.fromkeys(columns) if column],
+        [name for name in (config.data.source, source) if name],
         config.data.encoding,
         config.decode.to_dict(),
         config.loss.label_smoothing,

@@ -32,6 +32,7 @@ log = logging.getLogger("gatework.convs2s")
 
 # No token stands for more characters than this, so a longer text is refused without splitting it.
 _CHARACTERS_PER_TOKEN = 100
+_USUAL_COLUMNS = ["source", "text"]
 
 
 @dataclasses.dataclass
@@ -39,7 +40,7 @@ class Translator:
     """The `gatework.task.Model` of translation.
 
     Attributes:
-        columns: where a record may have its source text, in order of preference.
+        names: those that this run has for its source, which a record's column may bear.
         encoding: of the files to translate.
         decode: the defaults of the dial.
         metric: the one that ranks checkpoints.
@@ -49,7 +50,7 @@ class Translator:
     network: ConvS2S
     mesh: Mesh
     tokenisers: Tokenisers
-    columns: Sequence[str]
+    names: Sequence[str]
     encoding: str
     decode: Mapping[str, Any]
     smoothing: float
@@ -58,6 +59,7 @@ class Translator:
     batch_tokens: int
 
     def __post_init__(self) -> None:
+        self.columns = list(dict.fromkeys([*self.names, *_USUAL_COLUMNS]))
         self._default_dial = Dial(self.decode)
         self._own: Member | None = None
         self._partner = functools.lru_cache(maxsize=16)(self._load_partner)
@@ -129,8 +131,8 @@ class Translator:
         # The loss breaks ties, as between the zeros that BLEU gives to short outputs.
         return (0 if self.metric == "loss" else metrics[self.metric]) - 1e-4 * metrics["loss"]
 
-    def read_inputs(self, names: Sequence[str]) -> Iterator[records.Record]:
-        return files.read_inputs(names, self.columns, self.encoding)
+    def read_inputs(self, paths: Sequence[str]) -> Iterator[records.Record]:
+        return files.read_inputs(paths, self.columns, self.encoding)
 
     def predict(self, params: Params, inputs: Iterable[Any], **dial: Any) -> Iterator[Metrics]:
         settings = Dial({**self.decode, **dial})
@@ -175,9 +177,15 @@ class Translator:
             return item
         if not isinstance(item, Mapping):
             raise ValueError(f"Cannot translate {item!r:.60}; give a text, or a record as a dict.")
-        for column in self.columns:
-            if records.find_column(item, column) is not None:
-                return records.cell(item, column)
+        found = [name for name in self.columns if records.find_column(item, name) is not None]
+        # Beside a "text", a "source" may well say where that came from.
+        if found == _USUAL_COLUMNS and found[0] not in self.names:
+            raise ValueError(
+                f"Input {number} has both 'source' and 'text'; name the column to translate with "
+                "--config.data.source=NAME."
+            )
+        if found:
+            return records.cell(item, found[0])
         raise ValueError(
             f"Input {number} has no column {self.columns[0]!r}; its columns are: {list(item)}."
         )

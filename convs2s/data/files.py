@@ -208,4 +208,4 @@ def read_inputs(files: Sequence[str], columns: Sequence[str], encoding: str) -> 
             column = first_columns(path, [[name] for name in columns], encoding)
             yield from (record for _, record in records.read(path, column, encoding, _HINT))
         else:
-            yield from ({columns[0]: line} for line in textfiles.sentences(path, encoding))
+            yield from ({"source": line} for line in textfiles.sentences(path, encoding))

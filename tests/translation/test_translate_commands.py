@@ -161,6 +161,15 @@ def test_an_output_at_its_cap_is_reported(predictor, caplog):
     assert "input 1 is truncated" in caplog.text and "input 2" not in caplog.text
 
 
+def test_a_source_column_beside_a_text_column_is_not_guessed(run, predictor):
+    record = {"source": "drei", "text": "eins"}
+    with pytest.raises(ValueError, match="both 'source' and 'text'"):
+        predictor.predict(record)
+    for column, want in [("source", "three"), ("text", "one")]:
+        named = gatework.load(run, overrides={"data.source": column})
+        assert texts(named.predict(record)) == [want]
+
+
 def test_prefixes_and_alignments(predictor):
     inputs = [{"source": "eins zwei", "start": "four"}, {"source": "eins zwei drei", "start": ""}]
     forced, free = predictor.predict(inputs, prefix_column="start", alignments=True)
