@@ -65,6 +65,10 @@ class Affine(NamedTuple):
         """The same map as one block."""
         return Affine((jnp.concatenate(self.kernels, 1),), (jnp.concatenate(self.biases),))
 
+    def linear(self) -> "Affine":
+        """The same map without its bias."""
+        return self._replace(biases=jax.tree.map(jnp.zeros_like, self.biases))
+
     def __call__(self, x: jax.Array, precision: lax.Precision | None = None) -> list[jax.Array]:
         """The float32 product of `x` with each block, multiplied in the kernel's dtype."""
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
@@ -82,6 +86,11 @@ class Weights(NamedTuple):
     big_state: Affine
     side_input: Affine
     side_state: Affine
+
+    def gate(self, cells: "Cells") -> tuple[Affine, Affine]:
+        """The maps of x and of h onto the logits alone."""
+        side = self.side_input, self.side_state
+        return jax.tree.map(lambda array: array[..., cells.first_logit :], side)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,20 +118,6 @@ class Cells:
             for blocks in (from_input, from_state)
         )
         return self.kind.update(next(gates), next(gates), state)
-
-    def reader(self, weights: Weights) -> Callable[[jax.Array, State], State]:
-        """`read` as a function of x and the state, in as few matmuls as the cell allows."""
-        of_input, of_state = weights.big_input.fused(), weights.big_state.fused()
-        if not self.kind.adds:
-            return lambda x, state: self.read(of_input(x), of_state(state[-1]), state)
-        kernel = jnp.concatenate(of_input.kernels + of_state.kernels)
-        both = Affine((kernel,), (of_input.biases[0] + of_state.biases[0],))
-
-        def read(x: jax.Array, state: State) -> State:
-            (product,) = both(jnp.concatenate([x, state[-1]], -1))
-            return self.read([product], [jnp.zeros_like(product)], state)
-
-        return read
 
     def skim(
         self, from_input: jax.Array, from_state: jax.Array, head: State, axis: int

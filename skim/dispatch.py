@@ -26,10 +26,10 @@ def run(
         raise ValueError(f"implementation is {implementation!r}; use tuned or masked.")
     on_cpu = jax.default_backend() == "cpu"
     implementation = implementation or ("tuned" if on_cpu else "masked")
-    can_skip = cells.small and temperature is None and sequences.inputs.size
+    can_tune = temperature is None and sequences.inputs.size
 
     def path(weights: Weights, sequences: Sequences, temperature: jax.Array | None) -> Result:
-        if can_skip and implementation == "tuned":
+        if can_tune and implementation == "tuned":
             # The gate needs full float32. A CPU gives that anyway, and is slower if asked for it.
             with jax.default_matmul_precision(None if on_cpu else "highest"):
                 return inference.run(cells, weights, sequences)

@@ -1,85 +1,111 @@
-"""Runs every cell at every step, and mixes or selects their states.
+"""Runs every cell at every step.
 
 Training needs this by definition (Seo et al. 2018, section 3.2). It is also the reference for the
-tuned path, and the inference path on accelerators. Axes: see `cells`.
+tuned path, and the inference path on accelerators. Axes: see `cells`; here time comes first.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from skim.cells import Cells, Gates, Result, Sequences, State, Weights
+from skim import step
+from skim.cells import Cells, Result, Sequences, State, Weights
+from skim.step import Maps, Products
 
-# The gate is computed in float32 on any hardware, and the small cells ride along in its matmul.
-_SIDE_PRECISION = lax.Precision.HIGHEST
-# Inputs this many times as wide as the state are multiplied before the loop, for all steps at once.
-# For narrower ones, storing the products would cost more than the larger matmul saves.
-_WIDE = 2
+
+class _Operands(NamedTuple):
+    """All that has a derivative."""
+
+    maps: Maps
+    inputs: jax.Array  # [T, B, E]
+    offsets: jax.Array  # [T, B, 1 + L]
+    state: State
+    temperature: jax.Array | None
 
 
 def run(
     cells: Cells, weights: Weights, sequences: Sequences, temperature: jax.Array | None = None
 ) -> Result:
     """With a `temperature`, mixes the cells' states by a softmax of the logits plus offsets."""
-    head, first_logit = cells.head, cells.first_logit
-    inputs, *others = (
-        array.swapaxes(0, 1) for array in (sequences.inputs, sequences.valid, sequences.offsets)
-    )
-    is_wide = inputs.shape[-1] >= _WIDE * sequences.state[-1].shape[-1]
-    of_input, of_state = weights.big_input.fused(), weights.big_state.fused()
+    valid, maps = sequences.valid, step.maps_of(cells, weights)
+    inputs, offsets = (array.swapaxes(0, 1) for array in (sequences.inputs, sequences.offsets))
+    operands = _Operands(maps, inputs, offsets, sequences.state, temperature)
+    state, per_step = _scan(cells, valid.T, operands)
+    outputs, logits = (_unpadded(array.swapaxes(0, 1), valid) for array in per_step)
+    choices = step.highest(jnp.unstack(logits + sequences.offsets, axis=-1))
+    return Result(state, outputs, choices * valid, logits)
 
-    def prepared(x: jax.Array, valid: jax.Array) -> tuple[Any, jax.Array]:
-        """What the big cell takes, and the side's product with x: for one step, or for all."""
-        x = jnp.where(valid[..., None], x, 0)  # A NaN in the padding would reach the gradient.
-        return of_input(x) if is_wide else x, weights.side_input(x, _SIDE_PRECISION)[0]
 
-    def after_product(from_input: Gates, state: State) -> State:
-        return cells.read(from_input, of_state(state[-1]), state)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scan(cells: Cells, valid: jax.Array, operands: _Operands) -> Any:
+    """The last state, and each step's h and logits."""
+    state, (results, _) = _recorded_scan(cells, valid, operands)
+    return state, results
 
-    big_cell: Any = after_product if is_wide else cells.reader(weights)
 
-    def step(state: State, at_step: tuple[Any, ...]) -> tuple[State, tuple[jax.Array, ...]]:
+def _recorded_scan(cells: Cells, valid: jax.Array, operands: _Operands) -> Any:
+    """Also gives each step's products and the state before it, which `jit` drops if unused."""
+    multipliers = step.multipliers(cells, operands.maps, valid.shape[1])
+
+    def take(state: State, at_step: tuple[jax.Array, ...]) -> tuple[State, Any]:
         x, valid, offsets = at_step
-        x, from_input = x if is_wide else prepared(x, valid)
-        (from_state,) = weights.side_state(state[-1], _SIDE_PRECISION)
-        candidates = [big_cell(x, state)] + [
-            tuple(
-                jnp.concatenate([new, old[:, head:]], 1)
-                for new, old in zip(skim, state, strict=True)
-            )
-            for skim in cells.skim(from_input, from_state, tuple(s[:, :head] for s in state), 1)
-        ]
-        logits = from_input[:, first_logit:] + from_state[:, first_logit:]  # [B, 1 + L]
-        choice = jnp.argmax(logits + offsets, -1)
-        if temperature is None:
-            new = [select(choice[:, None], parts) for parts in zip(*candidates, strict=True)]
-        else:
-            shares = jnp.split(jax.nn.softmax((logits + offsets) / temperature), len(candidates), 1)
-            new = [
-                functools.reduce(jnp.add, map(jnp.multiply, shares, parts))
-                for parts in zip(*candidates, strict=True)
-            ]
+        products = step.multiply(cells, multipliers, x, state[-1])
+        new, logits = step.advance(cells, products, state, valid, offsets, operands.temperature)
+        return new, ((new[-1], logits), (products, state))
 
-        def keep(value: jax.Array, on_padding: jax.Array | int) -> jax.Array:
-            return jnp.where(valid[:, None], value, on_padding)
-
-        return tuple(map(keep, new, state)), (keep(new[-1], 0), choice * valid, keep(logits, 0))
-
-    policy = jax.checkpoint_policies.dots_saveable
-    state, per_step = lax.scan(
-        jax.checkpoint(step, prevent_cse=False, policy=policy),
-        sequences.state,
-        (prepared(inputs, others[0]) if is_wide else inputs, *others),
-    )
-    return Result(state, *(array.swapaxes(0, 1) for array in per_step))
+    return lax.scan(take, operands.state, (operands.inputs, valid, operands.offsets))
 
 
-def select(choice: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    """Candidate number `choice`, elementwise. A NaN in another has no effect."""
-    chosen = candidates[0]
-    for number, candidate in enumerate(candidates[1:], 1):
-        chosen = jnp.where(choice == number, candidate, chosen)
-    return chosen
+@_scan.defjvp
+def _scan_jvp(cells: Cells, primals: Any, tangents: Any) -> Any:
+    """Leaves only the recurrence in the loop.
+
+    Autodiff would add to the weights' gradient at each step. Here that gradient, and the inputs',
+    are matmuls over all steps at once.
+    """
+    (valid, operands), (_, d) = primals, tangents
+    # A NaN in the padding would reach the gradient.
+    operands, d = (each._replace(inputs=_unpadded(each.inputs, valid)) for each in (operands, d))
+    last, (results, (products, before)) = _recorded_scan(cells, valid, operands)
+
+    # The backward pass multiplies by transposes, up to four times as fast if they are stored so.
+    x, d_x, h = (lax.collapse(array, 0, 2) for array in (operands.inputs, d.inputs, before[-1]))
+    linear = [tuple(affine.linear() for affine in pair) for pair in operands.maps]
+    linear_t, rows_t = lax.optimization_barrier(_transposed((linear, (x, h))))
+
+    def plus(products: Products, term: int, d_operand: jax.Array) -> Products:
+        """With the change that comes of a change in x, for term 0, or in h, for term -1."""
+        sums = [list(terms) for terms in products]
+        for terms, pair, precision in zip(
+            sums, _transposed(linear_t), step.PRECISIONS, strict=False
+        ):
+            terms[term] += pair[term](d_operand, precision)[0]
+        return sums
+
+    given = plus(step.multiply(cells, d.maps, *_transposed(rows_t)), 0, d_x)
+    given = jax.tree.map(lambda rows: rows.reshape(*valid.shape, rows.shape[1]), given)
+
+    def take(d_state: State, at_step: Any) -> tuple[State, Any]:
+        valid, offsets, d_offsets, given, recorded = at_step
+        # Fused into the arithmetic, taking a step's slice would keep that from being vectorised.
+        products, state = lax.optimization_barrier(recorded)
+        _, (d_state, d_logits) = jax.jvp(
+            lambda products, state, *rest: step.advance(cells, products, state, valid, *rest),
+            (products, state, offsets, operands.temperature),
+            (plus(given, -1, d_state[-1]), d_state, d_offsets, d.temperature),
+        )
+        return d_state, (d_state[-1], d_logits)
+
+    steps = valid, operands.offsets, d.offsets, given, (products, before)
+    return (last, results), lax.scan(jax.checkpoint(take, prevent_cse=False), d.state, steps)
+
+
+def _unpadded(x: jax.Array, valid: jax.Array) -> jax.Array:
+    return jnp.where(valid[..., None], x, 0)
+
+
+def _transposed(tree: Any) -> Any:
+    return jax.tree.map(jnp.transpose, tree)

@@ -8,26 +8,28 @@ Axes: see `skim.cells`. The head is held as `[K, B]`, as K is too short to fill 
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from skim import masked
+from skim import step
 from skim.cells import Cells, Sequences, State, Weights
 from skim.tuned.common import Notes, Side, choose, full, get, put
+from skim.tuned.lockstep import Begun
 
 # A read of fewer rows takes just as long, since it waits for the weights.
 _MIN_READ_ROWS = 16
 _NOWHERE = 2**31 - 1  # A write to this index is dropped.
 
 
-def run(cells: Cells, weights: Weights, side: Side, sequences: Sequences) -> tuple[State, Notes]:
-    """The last state `[B, D]`, and the notes."""
-    loop = _Loop(cells, cells.reader(weights), side, sequences)
-    done = lax.while_loop(lambda p: loop.unfinished(p).any(), loop.round, loop.start())
+def run(
+    cells: Cells, weights: Weights, side: Side, sequences: Sequences, begun: Begun
+) -> tuple[State, Notes]:
+    """Goes on from where all rows have `begun`. Returns the last state `[B, D]`, and the notes."""
+    loop = _Loop(cells, weights, side, sequences)
+    done = lax.while_loop(lambda p: loop.unfinished(p).any(), loop.round, loop.start(begun))
     parts = zip(done.head, done.tail, strict=True)
     state = tuple(jnp.concatenate([head.T, tail], 1) for head, tail in parts)
     shape = sequences.inputs.shape[:2]
@@ -51,7 +53,7 @@ class _Progress(NamedTuple):
 @dataclasses.dataclass
 class _Loop:
     cells: Cells
-    big_cell: Callable[[jax.Array, State], State]
+    weights: Weights
     side: Side
     sequences: Sequences
 
@@ -62,16 +64,19 @@ class _Loop:
         self.starts = jnp.arange(self.rows) * self.sequences.inputs.shape[1]
         self.ends = self.starts + self.sequences.lengths
         self.head_kernel = self.side.head_kernel.T  # [S, K]
+        maps = step.big_cell_alone(self.weights)
+        self.big_cell = {n: step.multipliers(self.cells, maps, n) for n in (self.few, self.rows)}
 
-    def start(self) -> _Progress:
-        state, head, like = self.sequences.state, self.cells.head, self.side.from_input
+    def start(self, begun: Begun) -> _Progress:
+        state, head, like = begun.state, self.cells.head, self.side.from_input
+        blank = Notes.blank(_flat(like), head, state[-1].shape[1])
         return _Progress(
-            place=self.starts + full(like, 0, jnp.int32, (self.rows,)),
+            place=self.starts + begun.clock,
             waiting=full(like, 0, bool, (self.rows,)),
             head=tuple(part[:, :head].T for part in state),
             tail=tuple(part[:, head:] for part in state),
             from_tail=self.side.from_tail(state[-1][:, head:]),
-            notes=Notes.blank(_flat(like), head, state[-1].shape[1]),
+            notes=blank._replace(choices=_flat(begun.choices), after_read=_flat(begun.outputs)),
         )
 
     def unfinished(self, p: _Progress) -> jax.Array:
@@ -98,7 +103,7 @@ class _Loop:
         choice = choose(self.cells, from_input, from_state) * self.unfinished(p)
         options = self.cells.skim(from_input, from_state, p.head, 0)
         head = tuple(
-            masked.select(choice[None], parts) for parts in zip(p.head, *options, strict=True)
+            step.select(choice[None], parts) for parts in zip(p.head, *options, strict=True)
         )
         at = jnp.where(self.unfinished(p), p.place, _NOWHERE)
         notes = p.notes._replace(
@@ -117,7 +122,8 @@ class _Loop:
             for head, tail in zip(p.head, p.tail, strict=True)
         )
         x = get(_flat(self.sequences.inputs), place)
-        state = self.big_cell(x, state)
+        products = step.multiply(self.cells, self.big_cell[count], x, state[-1])
+        state = step.read(self.cells, products, state)
         heads, tails = zip(*(jnp.split(part, [self.cells.head], 1) for part in state), strict=True)
         at = jnp.where(rows.take(p.waiting), place, _NOWHERE)
         return _Progress(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from skim.cells import Cells
+from skim.step import highest
 
 
 class Notes(NamedTuple):
@@ -59,17 +60,9 @@ class Side(NamedTuple):
 
 
 def choose(cells: Cells, from_input: jax.Array, from_state: jax.Array) -> jax.Array:
-    """The cell with the highest logit, from products `[S, ...]`; the first one wins a tie.
-
-    Comparisons fuse into their neighbours, where `argmax` would be an operation of its own.
-    """
-    best, *others = (
-        from_input[i] + from_state[i] for i in range(cells.first_logit, len(from_input))
-    )
-    choice = jnp.zeros_like(best, jnp.int32)
-    for number, logit in enumerate(others, 1):
-        choice, best = jnp.where(logit > best, number, choice), jnp.maximum(best, logit)
-    return choice
+    """The cell with the highest logit, from products `[S, ...]`."""
+    columns = range(cells.first_logit, len(from_input))
+    return highest([from_input[column] + from_state[column] for column in columns])
 
 
 def full(like: jax.Array, value: int, dtype: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from skim import masked
+from skim import step
 from skim.cells import Cells, Sequences, State, Weights
 from skim.tuned.common import Notes, Side, choose, full, get
 
@@ -54,7 +54,7 @@ def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tupl
             clock, product, heads, choices, after_skim = carry
             options = cells.skim(_at(side.from_input, clock), product, heads, 0)
             chosen = choice(clock, product)
-            heads = tuple(masked.select(chosen - 1, parts) for parts in zip(*options, strict=True))
+            heads = tuple(step.select(chosen - 1, parts) for parts in zip(*options, strict=True))
             choices = _put(choices, chosen, clock) if len(options) > 1 else choices
             return clock + 1, from_state(heads), heads, choices, _put(after_skim, heads[-1], clock)
 

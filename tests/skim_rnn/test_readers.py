@@ -49,18 +49,17 @@ def test_readers_agree_with_numpy_whatever_the_padding(kind, layers):
 def test_flops_are_those_of_the_traced_matmuls(kind):
     plain, variables = build(kind, (), 2)
     texts = words([9, 9], 1), words([3, 3], 2)
-    traced = jax.jit(plain.apply).trace(variables, *texts)
+    traced = jax.jit(plain.clone(implementation="masked").apply).trace(variables, *texts)
     names, params = list(traced.out_info.traces), variables["params"]
     work = flops.count(plain, params, {name: np.full((2, 1), 9) for name in names}, np.full(2, 3))
-    # Each plain LSTM also multiplies by a gate of one column, which the count rightly leaves out.
-    steps = {name: 24 if name.startswith("encoder") else 18 for name in names}
-    column = sum(2 * (flops.input_features(params, name) + 4) * steps[name] for name in names)
-    assert work.used == work.plain == matmul_flops(traced.jaxpr.jaxpr) - column
+    assert work.used == work.plain == matmul_flops(traced.jaxpr.jaxpr)
 
     skimming, _ = build(kind, 2, 2)
     taken = {name: np.array([[9, 0], [0, 9]]) for name in names}
     saved = sum(8 * (4 - 2) * (flops.input_features(params, name) + 4) * 9 for name in names)
-    expected = work.plain - saved + 2 * column, work.plain
+    steps = {name: 24 if name.startswith("encoder") else 18 for name in names}
+    gates = sum(2 * 2 * (flops.input_features(params, name) + 4) * steps[name] for name in names)
+    expected = work.plain - saved + gates, work.plain
     assert flops.count(skimming, params, taken, np.full(2, 3)) == expected
 
 
