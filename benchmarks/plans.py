@@ -16,7 +16,7 @@ import gatework
 from gatework import mesh as meshes
 from gatework import task as tasks
 from gatework.planning import planner
-from gatework.state import Stepper
+from gatework.training.state import Stepper
 
 SIMULATED_DEVICES = 8
 LARGE = ("vmoe/l16", "vmoe/h14", "vmoe/15b")

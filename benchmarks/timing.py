@@ -8,11 +8,18 @@ from typing import Any
 
 
 def race(
-    calls: Mapping[str, Callable[[], Any]], rounds: int = 5, seconds: float = 0.15
+    calls: Mapping[str, Callable[[], Any]],
+    rounds: int = 5,
+    seconds: float = 0.15,
+    *,
+    warm: bool = False,
 ) -> dict[str, float]:
-    """The median seconds of each call, once warm. They take turns, for about `seconds` a turn."""
+    """The median seconds of each call, once warm. They take turns, for about `seconds` a turn.
+
+    Unless they are `warm` already, each is first called once more.
+    """
     medians: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
+    for call in () if warm else calls.values():
         call()
     for _ in range(rounds):
         for name, call in calls.items():
@@ -28,4 +35,4 @@ def print_row(*cells: object, header: bool = False) -> None:
     """Prints a row of a Markdown table."""
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
     if header:
-        print("|---" * len(cells) + "|")
+        print("|---" * len(cells) + "|", flush=True)

@@ -23,7 +23,7 @@ from timing import print_row, race
 
 import gatework
 from gatework import mesh as meshes
-from gatework.state import Stepper
+from gatework.training.state import Stepper
 from vmoe_jax import task
 
 

@@ -13,7 +13,8 @@ from convs2s.decoding.loop import Hypotheses
 from convs2s.decoding.options import SearchOptions
 from convs2s.symbols import BOS, EOS, UNK
 from convs2s.text.tokenisers import Tokeniser
-from gatework import config, textfiles
+from gatework import config
+from gatework.data import textfiles
 from gatework.task import Metrics
 
 _SEARCH = [field.name for field in dataclasses.fields(SearchOptions) if field.name != "details"]

@@ -24,10 +24,10 @@ from convs2s.symbols import FIRST_WORD
 from convs2s.text import learning, tokenisers
 from convs2s.translator import Translator
 from gatework import workdir
-from gatework.classification import held_out_shares
 from gatework.config import COUNT, FLAG, FRACTION, TEXT, one_of
+from gatework.data.splitting import held_out_shares
+from gatework.data.textfiles import ENCODING
 from gatework.task import Assets, DataRecord, Setting, Sweep
-from gatework.textfiles import ENCODING
 
 log = logging.getLogger("gatework.convs2s")
 

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from convs2s import flops, inference, objective, pictures
 from convs2s.answers import Dial, answer
@@ -24,9 +23,10 @@ from convs2s.data.packing import Batch, PackedBatches, Tokens
 from convs2s.inference import Member, Request
 from convs2s.model import ConvS2S
 from convs2s.text.tokenisers import Tokenisers, tidy
-from gatework import hosts, pages, records, trained
+from gatework import hosts, pages, trained
+from gatework.data import records
+from gatework.data.sources import report_skipped
 from gatework.mesh import batch_sharding
-from gatework.sources import report_skipped
 from gatework.task import Assets, Metrics, Params
 
 log = logging.getLogger("gatework.convs2s")
@@ -34,6 +34,8 @@ log = logging.getLogger("gatework.convs2s")
 # No token stands for more characters than this, so a longer text is refused without splitting it.
 _CHARACTERS_PER_TOKEN = 100
 _USUAL_COLUMNS = ["source", "text"]
+
+Ids = tuple[list[int], list[int]]  # Of a source and its target.
 
 
 @dataclasses.dataclass
@@ -74,9 +76,6 @@ class Translator:
         tokens = jnp.zeros((1, 1), jnp.int32)
         return self.network.init(key, tokens, tokens)["params"]
 
-    def partition_specs(self, params: Params) -> Any:
-        return jax.tree.map(lambda _: P(), params)
-
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
     ) -> tuple[jax.Array, Metrics]:
@@ -87,10 +86,11 @@ class Translator:
         import sacrebleu  # Prediction does without.
 
         pairs = [pair for batch in batches for pair in pairs_in(hosts.to_host(batch))]
-        loss, too_long = self._mean_loss(params, pairs)
+        fitting = self._fitting(pairs)
+        loss = self._mean_loss(params, Tokens(fitting.values()))
         if not math.isfinite(loss):
             return {"loss": loss}
-        inputs = ["" if pair in too_long else pair.source for pair in pairs]
+        inputs = [pair.source if index in fitting else "" for index, pair in enumerate(pairs)]
         share = math.ceil(len(inputs) / jax.process_count())
         first = share * jax.process_index()
         own = self._translate(params, inputs[first : first + share], self._default_dial, first + 1)
@@ -106,39 +106,43 @@ class Translator:
             "signature": str(bleu.get_signature()),
             "em": 100 * sum(map(operator.eq, texts, references)) / len(pairs),
             "examples": len(pairs),
-            "flops": self._flops(params, inputs, texts) / len(pairs),
+            "flops": self._flops(params, fitting, texts) / len(pairs),
             "truncated": sum(each["truncated"] for each in answers),
-            "too_long": len(too_long),
+            "too_long": len(pairs) - len(fitting),
         }
 
-    def _flops(self, params: Params, inputs: Sequence[str], answers: Sequence[str]) -> float:
-        (source, target, _), beam = self.tokenisers, self._default_dial.search.beam
-        pairs = [(text, answer) for text, answer in zip(inputs, answers, strict=True) if text]
-        lengths = np.array([(len(source.encode(s)), len(target.encode(t))) for s, t in pairs], int)
-        read, written = lengths.reshape(-1, 2).T
+    def _fitting(self, pairs: Sequence[Pair]) -> dict[int, Ids]:
+        """By index, the tokens of each pair that fits the position tables."""
+        shape, (source, target, _) = self.network.architecture, self.tokenisers
+        encoded = ((source.encode(pair.source), target.encode(pair.target)) for pair in pairs)
+        fitting = {
+            index: ids
+            for index, ids in enumerate(encoded)
+            if len(ids[0]) - 1 <= shape.longest_source and len(ids[1]) - 1 <= shape.longest_target
+        }
+        if not fitting:
+            raise ValueError("Every pair of the split is longer than the model's position tables.")
+        too_long = [pair.place for index, pair in enumerate(pairs) if index not in fitting]
+        report_skipped(
+            "pair(s) too long for the model, which score as empty translations", too_long
+        )
+        return fitting
+
+    def _flops(self, params: Params, fitting: Mapping[int, Ids], answers: Sequence[str]) -> float:
+        encode, beam = self.tokenisers.target.encode, self._default_dial.search.beam
+        lengths = [(len(s), len(encode(answers[i]))) for i, (s, _) in fitting.items() if len(s) > 1]
+        read, written = np.array(lengths, int).reshape(-1, 2).T
         return flops.count(self.network.architecture, params, read, written, beam)
 
-    def _mean_loss(self, params: Params, pairs: Sequence[Pair]) -> tuple[float, set[Pair]]:
-        """Per target token; and the pairs that do not fit the position tables."""
-        shape, (source, target, _) = self.network.architecture, self.tokenisers
-        usable, too_long = [], []
-        for pair in pairs:
-            ids = source.encode(pair.source), target.encode(pair.target)
-            if len(ids[0]) - 1 > shape.longest_source or len(ids[1]) - 1 > shape.longest_target:
-                too_long.append(pair)
-            else:
-                usable.append(ids)
-        if not usable:
-            raise ValueError("Every pair of the split is longer than the model's position tables.")
-        reason = "pair(s) too long for the model, which score as empty translations"
-        report_skipped(reason, [pair.place for pair in too_long])
-        packed = PackedBatches(Tokens(usable), self.batch_tokens, 0, self.mesh.size)
+    def _mean_loss(self, params: Params, tokens: Tokens) -> float:
+        """Per target token."""
+        packed = PackedBatches(tokens, self.batch_tokens, 0, self.mesh.size)
         total = np.zeros(2)
         for index in range(packed.per_epoch):
             batch = jax.device_put(packed.batch(index), batch_sharding(self.mesh))
             sums = _sums(self.network, params, batch)
             total += float(sums.nll), float(sums.tokens)
-        return float(total[0] / total[1]), set(too_long)
+        return float(total[0] / total[1])
 
     def score(self, metrics: Metrics) -> float:
         # The loss breaks ties, as between the zeros that BLEU gives to short outputs.

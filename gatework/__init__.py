@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gatework import config
-
 if TYPE_CHECKING:
+    from gatework import config
     from gatework.evaluation import evaluate
     from gatework.explaining import explain
     from gatework.exporting import export
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from gatework.prediction import load
     from gatework.probing import fewshot
     from gatework.sweeping import frontier
-    from gatework.training import train
+    from gatework.training.start import train
 
 __all__ = [
     "config",
@@ -38,12 +37,14 @@ _HOMES = {
     "import_model": "importing",
     "load": "prediction",
     "plan": "planning.planner",
-    "train": "training",
+    "train": "training.start",
 }
 
 
 def __getattr__(name: str) -> Any:
     # JAX and Orbax take seconds to import, which `gatework --help` should not pay.
+    if name == "config":
+        return importlib.import_module("gatework.config")
     if name not in _HOMES:
         raise AttributeError(f"module 'gatework' has no attribute {name!r}")
     return getattr(importlib.import_module(f"gatework.{_HOMES[name]}"), name)

@@ -1,85 +1,15 @@
-"""What classifiers of any input share: held-out splits, class names and metrics."""
+"""What classifiers of any input share: class names and metrics."""
 
-import logging
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from gatework.config import suggest
 from gatework.task import Metrics
 
-log = logging.getLogger(__name__)
-
 # Beyond this many classes the matrix is too large to print, or to keep with each checkpoint.
 MAX_CONFUSION_CLASSES = 1000
-
-
-def held_out_shares(options: ConfigDict) -> dict[str, float]:
-    """The share of training examples for "val" and for "test", from a config's data section."""
-    shares = {"val": options.val_fraction, "test": options.test_fraction}
-    if sum(shares.values()) >= 1:
-        raise ValueError("data.val_fraction and data.test_fraction leave nothing to train on.")
-    return shares
-
-
-def make_splits(
-    stated: Collection[str],
-    shares: Mapping[str, float],
-    survey: Callable[[], tuple[np.ndarray, np.ndarray]],
-) -> dict[str, np.ndarray]:
-    """Divides the training examples between "train" and the splits that the data does not state.
-
-    Args:
-        stated: the splits that the data has.
-        shares: see `held_out_shares`.
-        survey: returns the training examples' labels and digests; called only if they are needed.
-
-    Returns:
-        The indices of the examples of each split; nothing if no split is missing.
-    """
-    missing = {name: share for name, share in shares.items() if share and name not in stated}
-    if not missing:
-        return {}
-    assigned, splits = hold_out(*survey(), list(missing.values())), {}
-    for number, name in enumerate(["train", *missing], -1):
-        if len(indices := np.flatnonzero(assigned == number)):
-            splits[name] = indices
-        else:
-            log.warning("Too few distinct examples to hold out a %s split.", name)
-    return splits
-
-
-def hold_out(labels: np.ndarray, digests: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
-    """Assigns each example to a held-out split, or to training.
-
-    Each class gives its share to each split, at least one example where it can, and always keeps
-    some for training. Equal examples stay together. The choice follows the digests, so it depends
-    on neither the seed nor the order of the examples.
-
-    Args:
-        labels: `[N]` classes.
-        digests: `[N]` hashes of the examples' contents.
-        fractions: the size of each held-out split.
-
-    Returns:
-        `[N]` an index into `fractions`, or -1 for training.
-    """
-    _, copy_of, copies = np.unique(digests, return_inverse=True, return_counts=True)
-    owner = np.zeros(len(copies), labels.dtype)  # Copies may disagree on their label.
-    np.maximum.at(owner, copy_of, labels)
-    assigned = np.full(len(copies), -1)
-    by_class = np.argsort(owner, kind="stable")
-    for free in np.split(by_class, np.flatnonzero(np.diff(owner[by_class])) + 1):
-        size = copies[free].sum()
-        for split, fraction in enumerate(fractions):
-            if fraction:
-                fitting = np.searchsorted(np.cumsum(copies[free]), round(fraction * size), "right")
-                taken = min(max(int(fitting), 1), len(free) - 1)
-                assigned[free[:taken]] = split
-                free = free[taken:]
-    return assigned[copy_of]
 
 
 def loose(name: str) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from gatework import hosts, sources, trained
+from gatework import hosts, trained
+from gatework.data import sources
 from gatework.prefetch import evaluation_batches
 from gatework.task import Data, Listable, Metrics, Model, Params, Task
 from gatework.workdir import PathLike

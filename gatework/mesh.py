@@ -12,7 +12,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from gatework.task import Model, Params
+from gatework import compilation
+from gatework.task import Model, Params, Sharded
 
 log = logging.getLogger(__name__)
 
@@ -79,17 +80,17 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 def row_by_row(function: Callable[..., Any], mesh: Mesh, *fixed: Hashable) -> Any:
     """Jits `function(*fixed, shared, rows)`; each device runs its own loops over its own rows."""
     bound = functools.partial(function, *fixed)
-    return jax.jit(jax.shard_map(bound, mesh=mesh, in_specs=(P(), P(AXES)), out_specs=P(AXES)))
+    sharded = jax.shard_map(bound, mesh=mesh, in_specs=(P(), P(AXES)), out_specs=P(AXES))
+    return compilation.jit(sharded)
 
 
 def abstract_params(model: Model, mesh: Mesh) -> Params:
     """The shape, dtype and sharding of each parameter, with nothing allocated."""
-    shapes = jax.eval_shape(model.init, jax.random.key(0))
-    return jax.tree.map(
-        lambda shape, spec: placed(shape, NamedSharding(mesh, spec)),
-        shapes,
-        model.partition_specs(shapes),
-    )
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    specs = jax.tree.map(lambda _: P(), shapes)
+    if isinstance(model, Sharded):
+        specs = model.partition_specs(shapes)
+    return jax.tree.map(lambda shape, spec: placed(shape, NamedSharding(mesh, spec)), shapes, specs)
 
 
 def spread(param: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gatework import trained
+from gatework.data.records import find_column
 from gatework.pages import Page
-from gatework.records import find_column
 from gatework.task import Encoded, Encoder, Metrics, Task
 from gatework.workdir import PathLike
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gatework import sources, trained
+from gatework import trained
+from gatework.data import sources
 from gatework.task import Encoder, Labelled, Metrics, Probeable, Task
 from gatework.workdir import PathLike
 

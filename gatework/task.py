@@ -98,9 +98,6 @@ class Model(Protocol):
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters. Runs under `jit`."""
 
-    def partition_specs(self, params: Params) -> Any:
-        """A `PartitionSpec` over the mesh axes "data" and "expert" for each parameter's shape."""
-
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, step: jax.Array
     ) -> tuple[jax.Array, Metrics]:
@@ -120,6 +117,14 @@ class Model(Protocol):
 
     def predict(self, params: Params, inputs: Iterable[Any], **dial: Any) -> Iterator[Metrics]:
         """One JSON-serialisable answer for each raw input, in order."""
+
+
+@runtime_checkable
+class Sharded(Protocol):
+    """A `Model` that splits parameters over devices. Another has all of them on each."""
+
+    def partition_specs(self, params: Params) -> Any:
+        """A `PartitionSpec` over the mesh axes "data" and "expert" for each parameter's shape."""
 
 
 @runtime_checkable

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from gatework import compilation
 from gatework import config as configs
 from gatework import mesh as meshes
 from gatework import task as tasks
@@ -37,6 +38,7 @@ def restore(
 ) -> Trained:
     """Loads a checkpoint's parameters; see `gatework.load` for the arguments."""
     run = workdirs.read(workdir, task)
+    compilation.use_cache()
     if saved_dial and (dial := workdirs.read_dial(run.path)):
         log.info("Using the dial in %s: %s.", workdirs.DIAL, dial)
         configs.override(run.config, dial)

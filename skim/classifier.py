@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
-from gatework import classification, hosts, pages, records
+from gatework import classification, hosts, pages
+from gatework.data import records
 from gatework.mesh import batch_sharding, row_by_row
 from gatework.task import Metrics, Params
 from skim import pictures
@@ -65,9 +65,6 @@ class Classifier:
     def init(self, key: jax.Array) -> Params:
         tokens = jnp.zeros((1, 1), jnp.int32)
         return self.network.init(key, tokens, tokens[0], train=True)["params"]
-
-    def partition_specs(self, params: Params) -> Any:
-        return jax.tree.map(lambda _: P(), params)
 
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, step: jax.Array

@@ -20,8 +20,8 @@ from gatework.config import (
     between,
     one_of,
 )
+from gatework.data.textfiles import ENCODING
 from gatework.task import Assets, DataRecord, Setting
-from gatework.textfiles import ENCODING
 from skim.data import vectors
 from skim.data.tokens import Vocabulary, count_words
 from skim.objective import Steering

@@ -102,7 +102,7 @@ def advance(
             new = tuple(
                 functools.reduce(jnp.add, map(jnp.multiply, shares, parts)) for parts in candidates
             )
-    return tuple(map(functools.partial(jnp.where, valid[:, None]), new, state)), logits
+    return jax.tree.map(lambda a, b: jnp.where(valid[:, None], a, b), new, state), logits
 
 
 def highest(logits: Sequence[jax.Array]) -> jax.Array:

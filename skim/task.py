@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from gatework.classification import held_out_shares
 from gatework.config import COUNT, FLAG, FRACTION, TEXT, WHOLE, Rule, between, one_of
+from gatework.data.splitting import held_out_shares
 from gatework.task import Assets, DataRecord, Setting, Sweep
 from skim import exported, fields
 from skim.classifier import Classifier

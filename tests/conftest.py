@@ -18,9 +18,8 @@ quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
 jax.config.update("jax_disable_most_optimizations", quick)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "warn")
-gc.set_threshold(
-    50_000, 20, 100
-)  # Tracing makes many objects, and each full sweep visits them all.
+# Tracing makes many objects, and each full sweep visits them all.
+gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_make_parametrize_id(val):
@@ -30,10 +29,13 @@ def pytest_make_parametrize_id(val):
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many tests compile the same tiny training step, here and in child processes."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(tmp_path_factory.mktemp("xla"))
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    """Many tests compile the same tiny programs: in each worker, and in child processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
+    settings = {"compilation_cache_dir": folder, "persistent_cache_min_compile_time_secs": 0.03}
+    for name, value in settings.items():
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+        jax.config.update(f"jax_{name}", value)
 
 
 @pytest.fixture

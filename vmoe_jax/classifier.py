@@ -50,6 +50,7 @@ class Classifier:
         mixup: concentration of mixup's Beta distribution; 0 turns it off.
         batch_size: images per batch in prediction.
         sigmoid: each class has a sigmoid and a loss of its own, in place of one softmax.
+        page: draws what `explain` shows.
     """
 
     network: VMoE
@@ -59,6 +60,7 @@ class Classifier:
     mixup: float
     batch_size: int
     sigmoid: bool
+    page: Callable[..., Iterator[Element]]
 
     reads_stdin: ClassVar[bool] = False
     most_explained: ClassVar[int] = 256
@@ -148,9 +150,7 @@ class Classifier:
         return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
 
     def explain(self, params: Params, inputs: Sequence[Photo], **dial: Any) -> Iterator[Element]:
-        from vmoe_jax.analysis import page  # It builds on this module, and loads matplotlib.
-
-        return page.contents(self, params, inputs, dial)
+        return self.page(self, params, inputs, dial)
 
     def alone(self) -> "Classifier":
         """This model, with no image competing for another's expert slots."""

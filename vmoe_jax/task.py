@@ -6,15 +6,16 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+from xml.etree.ElementTree import Element
 
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from gatework import config as configs
-from gatework.classification import held_out_shares
 from gatework.config import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, TEXT, between, one_of
+from gatework.data.splitting import held_out_shares
 from gatework.task import Assets, DataRecord, Labelled
 from vmoe_jax import dial, exported
 from vmoe_jax.classifier import CLASSES, Classifier
@@ -158,7 +159,13 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Classifier:
         fields["head_bias"] = -math.log(len(classes) or 1)  # Each class starts at about its prior.
     network = VMoE(num_classes=len(classes), mesh=mesh, **fields, **config.compute.to_dict())
     mixup, batch_size = config.augment.mixup, config.train.eval_batch_size
-    return Classifier(network, mesh, classes, _framing(config), mixup, batch_size, sigmoid)
+    return Classifier(network, mesh, classes, _framing(config), mixup, batch_size, sigmoid, _page)
+
+
+def _page(*arguments: Any) -> Iterator[Element]:
+    from vmoe_jax.analysis import page  # It loads matplotlib, which other commands do without.
+
+    return page.contents(*arguments)
 
 
 def _framing(config: ConfigDict) -> Framing:

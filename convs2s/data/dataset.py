@@ -17,13 +17,12 @@ from convs2s.data.files import Corpus, Pair, Reader
 from convs2s.data.packing import Batch, PackedBatches, Tokens
 from convs2s.symbols import UNK
 from convs2s.text.tokenisers import Tokenisers
-from gatework import classification, sources
+from gatework.data import sources, splitting
 from gatework.task import DataRecord
 
 log = logging.getLogger("gatework.convs2s")
 
 _MOST_LISTED = 10_000  # A training split may not fit in memory as text.
-
 _MOST_HELD_OUT = 2000
 
 
@@ -41,8 +40,7 @@ def make_splits(corpus: Corpus, shares: Mapping[str, float], trained_on: str | N
     Args:
         corpus: the data.
         shares: of the training pairs for "val" and for "test".
-        trained_on: None for training, or else a trained model's fingerprint. Other data than that
-            is new to the model, so if it states no splits, all of it is "test".
+        trained_on: None for training, or else a trained model's fingerprint.
     """
     fingerprint, digests, readers = hashlib.sha256(), bytearray(), {}
     for name, read in sorted(corpus.splits.items()):
@@ -56,8 +54,7 @@ def make_splits(corpus: Corpus, shares: Mapping[str, float], trained_on: str | N
         raise ValueError(f"The data has no training pairs; its splits with text: {list(readers)}.")
     size = len(digests) // 8
     if trained_on not in (None, fingerprint.hexdigest()):
-        readers = {"test": readers["train"]} if set(readers) == {"train"} else readers
-        return Splits(readers, fingerprint.hexdigest(), size)
+        return Splits(splitting.as_new_data(readers), fingerprint.hexdigest(), size)
 
     def read_part(indices: np.ndarray) -> Iterator[Pair]:
         chosen = np.zeros(size, bool)
@@ -66,7 +63,7 @@ def make_splits(corpus: Corpus, shares: Mapping[str, float], trained_on: str | N
 
     capped = {name: min(share, _MOST_HELD_OUT / size) for name, share in shares.items()}
     survey = np.zeros(size, np.int8), np.frombuffer(digests, np.uint64)
-    made = classification.make_splits(readers, capped, lambda: survey)
+    made = splitting.make_splits(readers, capped, lambda: survey)
     for name, indices in made.items():
         read = functools.partial(read_part, indices)
         readers[name] = read if name == "train" else list(read()).__iter__

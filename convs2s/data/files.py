@@ -10,7 +10,7 @@ from typing import NamedTuple
 from etils import epath
 
 from convs2s.text.tokenisers import tidy
-from gatework import folders, records, sources, textfiles
+from gatework.data import folders, prepared, records, sources, textfiles
 
 _HINT = "Name yours with --config.data.source=NAME and --config.data.target=NAME."
 # Names that tell which side is which.
@@ -182,7 +182,7 @@ def first_columns(
 
 
 def _open_tfds(location: Location, known: Sequence[str]) -> Corpus:
-    builder = sources.tfds_builder(location.path.removeprefix(sources.TFDS), location.tfds_dir)
+    builder = prepared.tfds_builder(location.path.removeprefix(sources.TFDS), location.tfds_dir)
     keys = {key.lower(): key for key in builder.info.features.keys()}  # noqa: SIM118
     languages = _direction(keys, location, known)
 
@@ -192,7 +192,7 @@ def _open_tfds(location: Location, known: Sequence[str]) -> Corpus:
             if source or target:
                 yield Pair(source, target, split, number)
 
-    splits = sources.tfds_splits(builder).items()
+    splits = prepared.tfds_splits(builder).items()
     return Corpus(languages, {ours: functools.partial(read, theirs) for ours, theirs in splits})
 
 

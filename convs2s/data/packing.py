@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convs2s.symbols import PAD
-from gatework.buckets import Buckets
+from gatework.data.buckets import Buckets
 
 _PAIRS_PER_ROW = 4  # On average. More would fill rows better, but attention costs more.
 _PACKED_TOGETHER = 512

@@ -12,7 +12,7 @@ from convs2s.fairseq.text_files import Dictionary
 from convs2s.task import architecture_asset
 from convs2s.text.tokenisers import Scheme, to_assets
 from gatework import config as configs
-from gatework import folders
+from gatework.data import folders
 from gatework.importing import Imported
 from gatework.workdir import PathLike, absolute
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from etils import epath
 
 from convs2s.symbols import FIRST_WORD
-from gatework import folders, textfiles
+from gatework.data import folders, textfiles
 
 _OVERWRITE = " #fairseq:overwrite"
 

@@ -8,14 +8,15 @@ import jax
 from ml_collections import ConfigDict
 
 from gatework import config as configs
-from gatework import jaxprs, sources
+from gatework import jaxprs
 from gatework import mesh as meshes
 from gatework import task as tasks
 from gatework.chips import CHIPS
+from gatework.data import sources
 from gatework.planning import memory
-from gatework.state import Stepper
 from gatework.task import Batch, Metrics, Task
-from gatework.warm_start import inherit_fields
+from gatework.training.state import Stepper
+from gatework.training.warm_start import inherit_fields
 
 MAX_DEVICES = 65_536
 # The estimate is rough, and the runtime keeps some memory for itself.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gatework.buckets import Buckets
+from gatework.data.buckets import Buckets
 from gatework.task import DataRecord
 from skim.data.dataset import Dataset
 from skim.data.tokens import Vocabulary
@@ -47,10 +47,12 @@ def by_length(
 ) -> list[tuple[np.ndarray, int, int]]:
     """The indices, rows and width of batches of like `lengths`, each padded to one of `widths`.
 
-    A batch has 1 row for each device, or 16, or about `most_rows`: few shapes to compile.
+    A batch has 1 row for each device, or 16, or 64, or about `most_rows`: few shapes to compile.
+    It runs to its longest text, so only many texts repay the largest.
     """
     order, batches = np.argsort(-lengths, kind="stable"), []
     most = -(-most_rows // devices)
+    most = most if len(lengths) >= 4 * most_rows else min(most, 64)
     sizes = sorted({devices * min(rows, most) for rows in (1, 16, most)})
     while len(order):
         width = int(widths[order[0]])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from etils import epath
 
-from gatework import folders, records, sources, textfiles
+from gatework.data import folders, records, sources, textfiles
 from gatework.storage import matching
 from skim.data import files
 from skim.data.source import Columns, Example, Splits

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from gatework import classification, sources
+from gatework import classification
+from gatework.data import sources, splitting
 from skim.data import corpora, files, tokens
 from skim.data.source import Columns, Example, Splits
 
@@ -45,8 +46,7 @@ def open_dataset(
     Args:
         location: of the data.
         shares: of the training examples for "val" and for "test", if the data has none.
-        known: None for training, or else the classes and fingerprint of a trained model. Other data
-            than that is new to the model, so if it states no splits, all of it is "test".
+        known: None for training, or else the classes and fingerprint of a trained model.
     """
     splits = _labelled(_read(location.path, location), location.path)
     classes = known[0] if known else _training_classes(splits, location.path)
@@ -54,12 +54,11 @@ def open_dataset(
     digests = {name: _digests(split) for name, split in splits.items()}
     fingerprint = _fingerprint(splits, digests)
     if known and not known[1].startswith(fingerprint):
-        splits = {"test": splits["train"]} if set(splits) == {"train"} else splits
-        return Dataset(splits, classes, fingerprint)
+        return Dataset(splitting.as_new_data(splits), classes, fingerprint)
 
     whole = splits["train"]
     labels = np.searchsorted(classes, [example.label for example in whole])
-    made = classification.make_splits(splits, shares, lambda: (labels, digests["train"]))
+    made = splitting.make_splits(splits, shares, lambda: (labels, digests["train"]))
     splits |= {name: [whole[index] for index in indices] for name, indices in made.items()}
     if known:  # Evaluation does without the extra examples.
         return Dataset(splits, classes, known[1])

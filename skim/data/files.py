@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from gatework import folders, records, sources, textfiles
+from gatework.data import folders, records, sources, textfiles
 from skim.data.source import HINT, Columns, Example, Splits
 
 FOLDERS = folders.Folders("text", (".txt", ".txt.gz"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gatework import records
+from gatework.data import records
 
 
 class Example(NamedTuple):

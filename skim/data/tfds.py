@@ -4,13 +4,13 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
-from gatework import sources
+from gatework.data import prepared, sources
 from skim.data.source import HINT, Columns, Example, Splits
 
 
 def read_tfds(name: str, data_dir: str, columns: Columns) -> Splits:
     """Reads all of `tfds:name` into memory."""
-    builder = sources.tfds_builder(name, data_dir)
+    builder = prepared.tfds_builder(name, data_dir)
     features = builder.info.features
     if absent := [key for key in (*columns.texts, columns.label) if key not in features]:
         raise ValueError(
@@ -35,5 +35,5 @@ def read_tfds(name: str, data_dir: str, columns: Columns) -> Splits:
             )
             for index, record in enumerate(builder.as_data_source(split))
         ]
-        for ours, split in sources.tfds_splits(builder).items()
+        for ours, split in prepared.tfds_splits(builder).items()
     }

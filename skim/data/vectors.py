@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from etils import epath
 
-from gatework import textfiles
+from gatework.data import textfiles
 from skim.data import tokens
 from skim.data.tokens import Vocabulary
 

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
-from gatework import hosts, records
+from gatework import hosts
+from gatework.data import records
 from gatework.mesh import row_by_row
 from gatework.task import Metrics, Params
 from skim.fields import threshold_in
@@ -76,9 +76,6 @@ class Answerer:
 
     def init(self, key: jax.Array) -> Params:
         return self.network.init(key, *collate([], 1, 1)[:2], train=True)["params"]
-
-    def partition_specs(self, params: Params) -> Any:
-        return jax.tree.map(lambda _: P(), params)
 
     def loss(
         self, params: Params, batch: Batch, key: jax.Array, step: jax.Array

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
-from gatework import sources
-from gatework.buckets import Buckets
+from gatework.data import sources
+from gatework.data.buckets import Buckets
 from gatework.task import DataRecord
 from skim.data.batches import Batching, by_length
 from skim.qa.encoding import CUES, MAX_QUESTION_WORDS, Encoder, Example, Text, arrays

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gatework import classification, sources
+from gatework.data import sources, splitting
 from skim.data import tokens
 from skim.qa.questions import Answer, Question, Splits
 
@@ -24,8 +24,7 @@ class Dataset(NamedTuple):
 def check_dataset(found: Splits, path: str, val_fraction: float, trained_on: str | None) -> Dataset:
     """Checks what was `found` in `path`, and holds out whole passages if it has no "val".
 
-    `trained_on` is None for training, or else a model's fingerprint. Other data than that is new to
-    the model, so if it states no splits, all of it is "test".
+    `trained_on` is None for training, or else a model's fingerprint.
     """
     splits = {name: kept for name, split in found.items() if (kept := _usable(split))}
     if not splits:
@@ -35,12 +34,11 @@ def check_dataset(found: Splits, path: str, val_fraction: float, trained_on: str
         for question in split:
             fingerprint.update(ascii((name, *question[1:])).encode())
     if trained_on not in (None, fingerprint.hexdigest()):
-        splits = {"test": splits["train"]} if set(splits) == {"train"} else splits
-        return Dataset(splits, fingerprint.hexdigest())
+        return Dataset(splitting.as_new_data(splits), fingerprint.hexdigest())
     if "train" not in splits:
         raise ValueError(f"{path} has no train split, only {list(splits)}; add a train*.json.")
     whole = splits["train"]
-    made = classification.make_splits(
+    made = splitting.make_splits(
         splits,
         {"val": val_fraction},
         lambda: (np.zeros(len(whole), int), tokens.digests(q.context for q in whole)),

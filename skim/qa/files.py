@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from gatework import folders, records, sources, textfiles
+from gatework.data import folders, prepared, records, sources, textfiles
 from skim.qa.questions import Answer, Question, Splits
 
 COLUMNS = ("context", "question")
@@ -18,10 +18,10 @@ _HINT = "Each record needs a context and a question."
 def read_splits(path: str, tfds_dir: str, encoding: str) -> Splits:
     """Reads a file, a folder of files that are named after their splits, or `tfds:NAME`."""
     if (path := sources.located(path, tfds_dir)).startswith(sources.TFDS):
-        builder = sources.tfds_builder(path.removeprefix(sources.TFDS), tfds_dir)
+        builder = prepared.tfds_builder(path.removeprefix(sources.TFDS), tfds_dir)
         return {
             ours: _questions(enumerate(map(_plain, builder.as_data_source(split))), split)
-            for ours, split in sources.tfds_splits(builder).items()
+            for ours, split in prepared.tfds_splits(builder).items()
         }
     splits: Splits = {}
     for file, name in _split_of_each(sources.existing(path)).items():

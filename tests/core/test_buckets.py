@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gatework.buckets import Buckets
+from gatework.data.buckets import Buckets
 
 
 @pytest.mark.parametrize("seed", range(5))

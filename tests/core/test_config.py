@@ -8,7 +8,7 @@ from helpers import assert_trees_close
 
 from gatework import cli
 from gatework import config as configs
-from gatework.optimizer import build_optimizer, build_schedule
+from gatework.training.optimizer import build_optimizer, build_schedule
 
 
 def test_the_command_lists_bundled_configs(capsys):

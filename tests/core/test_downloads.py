@@ -17,8 +17,8 @@ import pytest
 from helpers import shared
 
 import gatework
-from gatework import catalogue, sources
 from gatework import task as tasks
+from gatework.data import catalogue, prepared, sources
 
 
 @pytest.fixture
@@ -137,9 +137,9 @@ def test_tfds_builds_what_the_catalogue_lacks(mirror, monkeypatch):
         def _generate_examples(self, file):
             return enumerate({"text": word} for word in file.read_text().split())
 
-    assert len(sources.tfds_builder("served", "").as_data_source("train")) == 2
+    assert len(prepared.tfds_builder("served", "").as_data_source("train")) == 2
     with pytest.raises(ValueError, match=r"TFDS cannot build it.*tfds.builder\('unheard_of'"):
-        sources.tfds_builder("unheard_of", "")
+        prepared.tfds_builder("unheard_of", "")
     monkeypatch.delattr(tfds, "builder")
     with pytest.raises(ValueError, match=r"tfds:elsewhere:code is not prepared.*; build it with"):
-        sources.tfds_builder("elsewhere:code", "")
+        prepared.tfds_builder("elsewhere:code", "")

@@ -1,6 +1,7 @@
 """Imports run one way, and importing a model is light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -41,6 +42,20 @@ def test_imports_run_one_way(package):
             if is_model:
                 own = top == package and rest[0] not in APPLICATION[package]
                 assert own or top in MODEL_IMPORTS, (file, name)
+
+
+def test_no_imports_form_a_circle():
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts): file
+        for package in ("gatework", *APPLICATION)
+        for file in (ROOT / package).rglob("*.py")
+    }
+    graph = {
+        module: {m for name in imported_by(file) for m in (name, name.rpartition(".")[0])}
+        for module, file in files.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("gatework.task") < order.index("skim.task")
 
 
 def run_python(code):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from gatework import records, textfiles
+from gatework.data import records, textfiles
 from gatework.outputs import write_csv
 
 ROWS = [("Good, very good", "yes"), ('A "so-so"; café', "no")]

@@ -15,7 +15,7 @@ from test_loop import Line, params, saved_steps, train
 
 from gatework import locking
 from gatework.checkpoints import Checkpoints, DamagedError, Saver
-from gatework.reports import Reporter
+from gatework.training.reports import Reporter
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ PATHS = pytest.mark.parametrize(("path", "rows"), [("masked", 3), ("tuned", 2), 
     ("kind", "small", "path", "rows"),
     [
         (SkimLSTM, 3, "masked", 3),
+        (SkimLSTM, 3, "masked", 64),
         (SkimLSTM, 3, "tuned", 1),
         (SkimLSTM, 3, "tuned", 70),
         (SkimLSTM, 0, "tuned", 2),
@@ -64,6 +65,22 @@ def test_agrees_with_numpy(kind, small, path, rows):
                 np.testing.assert_allclose(np.ravel(actual), np.ravel(desired), atol=2e-5)
         if threshold == 0.5:
             assert len(np.unique(trace.choices)) == 1 + np.size(small)
+
+
+@pytest.mark.parametrize("reads_first", [True, False])
+def test_a_batch_that_changes_between_reading_and_skimming_agrees_with_numpy(reads_first):
+    layer, x, lengths = SkimLSTM(FEATURES, 3), random_inputs(24, 60), np.arange(37, 61)
+    variables = random_variables(layer)
+    variables["params"]["gate"]["kernel"][0] = 4, -4
+    x[..., 0] += np.where((np.arange(60) < 20) == reads_first, 3, -3)[None]
+    carry, y, trace = jax.device_get(everything(layer)(variables, x, seq_lengths=lengths))
+    early, late = trace.skimmed[:, :20].mean(), trace.skimmed[:, 20:37].mean()
+    assert (late - early if reads_first else early - late) > 0.8
+    for row, n in enumerate(lengths):
+        want = skim_reference.run(variables["params"], x[row, :n], np.zeros((2, FEATURES)))
+        assert trace.choices[row, :n].tolist() == want[2]
+        np.testing.assert_allclose([part[row] for part in carry], want[0], atol=2e-5)
+        np.testing.assert_allclose(y[row], np.pad(want[1], ((0, 60 - n), (0, 0))), atol=2e-5)
 
 
 @PATHS

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import skim_reference
-from helpers import assert_trees_close
+from helpers import assert_trees_close, perturbed
 from skim_helpers import FEATURES, everything, random_inputs, random_variables
 
 import skim
@@ -31,6 +31,43 @@ def test_training_mixes_the_states_as_numpy_does(layer, monkeypatch):
     zeros = np.zeros((layer.kind.parts, FEATURES))
     want = skim_reference.run(variables["params"], x[0], zeros, mix_at=0.7)[1]
     np.testing.assert_allclose(y[0], want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows"),
+    [(SkimLSTM(FEATURES, 3), 2), (SkimLSTM(FEATURES, ()), 64), (SkimGRU(FEATURES, (4, 0)), 2)],
+)
+def test_every_gradient_is_numpy_s(layer, rows, monkeypatch):
+    monkeypatch.setattr(jax.random, "gumbel", lambda key, shape, dtype: jnp.zeros(shape))
+    lengths, first = np.array([5, 3] + [0] * (rows - 2)), random_inputs(2, rows, 3)
+    first = first.reshape(2, rows, -1)[: layer.kind.parts, :, :FEATURES]
+    point = random_variables(layer)["params"], random_inputs(rows, 5), first, np.float32(0.7)
+
+    def ours(params, x, first, temperature):
+        carry = tuple(first) if len(first) > 1 else first[0]
+        options = {"initial_carry": carry, "seq_lengths": lengths, "temperature": temperature}
+        y = layer.apply({"params": params}, x, train=True, rngs=RNGS, **options)
+        return (y**2).sum()
+
+    def reference(step, moved, direction):
+        params, x, first, temperature = (
+            jax.tree.map(lambda a, b: a + step * np.float64(b), part, direction)
+            if i == moved
+            else part
+            for i, part in enumerate(point)
+        )
+        params = {"gate": {"kernel": np.zeros((17, 2)), "bias": np.zeros(2)}, **params}
+        mixing = {"mix_at": temperature} if layer.small_features else {"threshold": 1}
+        runs = (
+            skim_reference.run(params, x[row, :n], first[:, row], **mixing)
+            for row, n in enumerate(lengths[:2])
+        )
+        return sum(np.square(run[1]).sum() for run in runs)
+
+    for moved, gradient in enumerate(jax.jit(jax.grad(ours, range(4)))(*point)):
+        direction = perturbed(jax.tree.map(np.zeros_like, point[moved]), 1, seed=1)
+        want = (reference(1e-4, moved, direction) - reference(-1e-4, moved, direction)) / 2e-4
+        assert optax.tree.vdot(gradient, direction) == pytest.approx(want, rel=2e-3, abs=1e-5)
 
 
 def test_training_at_the_highest_threshold_is_plain_training():

@@ -119,7 +119,7 @@ def test_a_typed_line_is_answered_before_the_next_is_read(predictor, monkeypatch
 
     monkeypatch.setattr("sys.stdin", Terminal(io.BytesIO()))
     typed = iter(["eins\n", "zwei\n"])
-    monkeypatch.setattr("gatework.textfiles.lines", lambda *_: typed)
+    monkeypatch.setattr("gatework.data.textfiles.lines", lambda *_: typed)
     assert next(predictor.predict_files([]))["text"] == "one"
     assert list(typed) == ["zwei\n"]
 

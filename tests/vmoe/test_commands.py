@@ -27,7 +27,7 @@ import gatework
 from gatework import config as configs
 from gatework import mesh as meshes
 from gatework import task as tasks
-from gatework.state import Stepper
+from gatework.training.state import Stepper
 
 
 def last_params(workdir):
@@ -137,11 +137,13 @@ def test_the_step_splits_experts_and_their_moments_and_gathers_nothing(trained):
     stepper = Stepper(config, task.build_model(config, data.record.assets, mesh), mesh)
     state = stepper.initial_state("", {})
     batch = jax.device_put(data.train_batch(0), meshes.batch_sharding(mesh))
-    text = stepper.step.lower(state, batch, np.int32(0)).compile().as_text()
-    assert "all-to-all(" in text
-    assert "all-gather" not in text
+    as_one_program = stepper.trace(batch).lower().compile()  # As accelerators run it.
+    assert "all-to-all(" in as_one_program.as_text()
+    assert "all-gather" not in as_one_program.as_text()
+    want = as_one_program(stepper.initial_state("", {}), batch, np.int32(0))
 
-    new, _ = stepper.step(state, batch, np.int32(0))
+    new, metrics = stepper.step(state, batch, np.int32(0))
+    assert_trees_close((new, metrics), want, 1e-5)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
     experts = [
         x

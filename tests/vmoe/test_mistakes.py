@@ -16,7 +16,7 @@ from helpers import snapshot, write_classes
         ({"train.steps": 0}, "train.steps is 0; use a positive integer"),
         ({"model.noise_std": None}, "model.noise_std is None"),
         ({"data.path": ""}, "data.path is not set"),
-        ({"data.path": "no/such/folder"}, "no/such/folder, which does not exist"),
+        ({"data.path": "no/such/folder"}, "no/such/folder does not exist"),
         ({"data.path": __file__}, "use a folder of class folders"),
         ({"data.val_fraction": 0.5, "data.test_fraction": 0.5}, "leave nothing to train on"),
         ({"mesh.expert": 3}, "mesh.expert is 3.* 8 cpu device.*1, 2, 4, 8"),

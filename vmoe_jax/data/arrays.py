@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 from etils import epath
 
-from gatework.sources import report_skipped, split_name
+from gatework.data.sources import report_skipped, split_name
 from gatework.storage import matching
 from vmoe_jax.data.photos import to_uint8
 from vmoe_jax.data.source import Source, Split

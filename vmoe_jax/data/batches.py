@@ -44,11 +44,9 @@ def framed_batches(
     """A `share` of all `examples` in order, without augmentation, in batches of about `rows`.
 
     Batches hold whole routing groups of `group` images, so an image has the same neighbours for
-    any batch size and number of devices. Few examples make a smaller batch, in one of few sizes.
+    any batch size and number of devices. Few examples make smaller batches, of few sizes.
     """
-    whole, devices = math.lcm(group, share.devices), share.devices
-    just_enough = devices * 2 ** math.ceil(math.log2(math.ceil(len(examples) / devices)))
-    rows = min(whole * math.ceil(rows / whole), just_enough)
+    rows = batch_rows(len(examples), rows, group, share.devices)
     framed, own = examples.map(lambda e: (framing(e[0]), e[1])), share.rows(rows).tolist()
 
     def batch(start: int) -> Batch:
@@ -56,6 +54,19 @@ def framed_batches(
         return collate(present, shapes(len(own), framing))
 
     return grain.MapDataset.source(range(0, len(examples), rows)).map(batch)
+
+
+def batch_rows(count: int, most: int, group: int, devices: int) -> int:
+    """The largest of a few sizes that adds little padding to `count` examples. Each is compiled.
+
+    >>> [batch_rows(count, 256, 8, 1) for count in (1, 3, 5, 20, 30, 130, 250, 1000)]
+    [1, 4, 8, 8, 32, 32, 256, 256]
+    """
+    whole = math.lcm(group, devices)
+    largest = whole * math.ceil(most / whole)
+    sizes = {min(size, largest) for size in (devices, 4 * devices, whole, 4 * whole, largest)}
+    possible = sorted(size for size in sizes if size >= count or size % whole == 0)
+    return max((size for size in possible if -count % size <= count / 4), default=possible[0])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gatework.folders import Folders
+from gatework.data.folders import Folders
 from vmoe_jax.data.photos import SUFFIXES, Encoded
 
 FOLDERS = Folders("image", SUFFIXES)

@@ -6,7 +6,7 @@ from typing import Any
 import grain
 import tensorflow_datasets as tfds
 
-from gatework import sources
+from gatework.data import prepared, sources
 from vmoe_jax.data.photos import Encoded
 from vmoe_jax.data.source import Example, Source, Split
 
@@ -15,7 +15,7 @@ _RECORDS_FINGERPRINTED = 64
 
 def read_tfds(name: str, data_dir: str) -> Source:
     """Opens `tfds:name`, reading only a sample of each split."""
-    builder = sources.tfds_builder(name, data_dir)
+    builder = prepared.tfds_builder(name, data_dir)
     image_key, label_key = _keys(name, builder.info)
     classes = builder.info.features[label_key].names
 

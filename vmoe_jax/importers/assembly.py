@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from gatework import config as configs
-from gatework import textfiles
+from gatework.data import textfiles
 from gatework.importing import Imported
 from gatework.task import Params
 from gatework.workdir import PathLike, absolute

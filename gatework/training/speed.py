@@ -22,6 +22,7 @@ class Meter:
         self._restart()
 
     def _restart(self) -> None:
+        self._compiled = 0.0
         self._since, self._steps, self._flops, self._waited = time.perf_counter(), 0, 0.0, 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -33,11 +34,13 @@ class Meter:
             asked = time.perf_counter()
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """For compiling, evaluating and saving."""
+    def paused(self, *, compiling: bool = False) -> Iterator[None]:
+        """For compiling a step, evaluating and saving."""
         start = time.perf_counter()
         yield
-        self._since += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self._since += seconds
+        self._compiled += compiling * seconds
 
     def count(self, flops: float) -> None:
         """Notes a step that has finished."""
@@ -45,13 +48,14 @@ class Meter:
         self._flops += flops
 
     def read(self) -> Metrics:
-        """The rates, and the share of the time in which the loop waited for input."""
+        """The rates, the share of the time that went on input, and the seconds of compiling."""
         seconds = time.perf_counter() - self._since
         rates = {
             "steps_per_second": self._steps / seconds,
             "examples_per_second": self._steps * self._batch_size / seconds,
             "flops_per_second": self._flops / seconds,
             "input_wait": self._waited / seconds,
+            "compile_seconds": self._compiled,
         }
         if self._peak:
             rates["utilisation"] = rates["flops_per_second"] / self._peak

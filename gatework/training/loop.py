@@ -12,14 +12,14 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from gatework import plateau, preemption
 from gatework.checkpoints import Saver
 from gatework.evaluation import evaluate_split
 from gatework.prefetch import training_batches
-from gatework.reports import Reporter
-from gatework.speed import Meter, Profiler
-from gatework.state import State, Stepper, all_finite
 from gatework.task import Batch, Data, Metrics, Model
+from gatework.training import plateau, preemption
+from gatework.training.reports import Reporter
+from gatework.training.speed import Meter, Profiler
+from gatework.training.state import State, Stepper, all_finite
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,9 @@ class Loop:
 
     def _take_step(self, number: int, state: State, batch: Batch) -> tuple[State, _Step]:
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
-        with contextlib.nullcontext() if shapes in self._flops else self._meter.paused():
-            if shapes not in self._flops:
+        is_new = shapes not in self._flops
+        with self._meter.paused(compiling=True) if is_new else contextlib.nullcontext():
+            if is_new:
                 self._flops[shapes] = self.stepper.flops(batch)
             state, metrics = self.stepper.step(state, batch, np.int32(number - 1))
         return state, _Step(number, metrics, self._flops[shapes])

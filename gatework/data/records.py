@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from gatework import textfiles
+from gatework.data import textfiles
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 _SEPARATORS = ",\t;|"

@@ -11,17 +11,19 @@ from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from gatework import compilation, hosts, locking
 from gatework import config as configs
-from gatework import hosts, locking, plateau, preemption, sources
 from gatework import mesh as meshes
 from gatework import task as tasks
 from gatework import workdir as workdirs
 from gatework.checkpoints import Checkpoints, DamagedError, Saver, set_aside
-from gatework.loop import Loop, out_of_patience
-from gatework.reports import Reporter
-from gatework.state import State, Stepper
+from gatework.data import sources
 from gatework.task import Data, Metrics, Model, Task
-from gatework.warm_start import inherit_fields
+from gatework.training import plateau, preemption
+from gatework.training.loop import Loop, out_of_patience
+from gatework.training.reports import Reporter
+from gatework.training.state import State, Stepper
+from gatework.training.warm_start import inherit_fields
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ def train(config: ConfigDict, workdir: workdirs.PathLike, *, task: Task | None =
         SystemExit: after SIGTERM, once a checkpoint is saved.
     """
     hosts.check_launch()
+    compilation.use_cache()
     path = workdirs.absolute(workdir)
     with hosts.together():
         workdirs.check_free(path)

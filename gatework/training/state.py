@@ -13,13 +13,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from ml_collections import ConfigDict
 
-from gatework import jaxprs, plateau
+from gatework import compilation, jaxprs
 from gatework import mesh as meshes
-from gatework.freezing import frozen_names
-from gatework.optimizer import build_optimizer, build_schedule
 from gatework.task import Batch, Counted, Divisible, Metrics, Model, Params
+from gatework.training import plateau
+from gatework.training.freezing import frozen_names
+from gatework.training.optimizer import build_optimizer, build_schedule
+from gatework.training.warm_start import warm_start
 from gatework.trees import by_name, replaced
-from gatework.warm_start import warm_start
 
 State = dict[str, Any]  # "params", "opt_state" and, with that schedule, "plateau"
 
@@ -32,7 +33,6 @@ class Stepper:
         can_accumulate: whether the model lets a batch be taken in parts.
         whole_params: the shape, dtype and sharding of each parameter, as the model takes it.
         abstract: the shape, dtype and sharding of each array of the state.
-        step: jitted `(state, batch, index) -> (state, metrics)`, which donates `state`.
     """
 
     def __init__(self, config: ConfigDict, model: Model, mesh: Mesh) -> None:
@@ -57,11 +57,28 @@ class Stepper:
         self._extras = {"plateau": plateau.START} if config.optimizer.schedule == "plateau" else {}
         extras = jax.tree.map(lambda value: meshes.placed(value, everywhere), self._extras)
         self.abstract = {"params": params, "opt_state": opt_state, **extras}
-        self.step = jax.jit(
-            self._step,
-            out_shardings=(meshes.shardings(self.abstract), everywhere),
-            donate_argnums=0,
+
+        # Each half is traced once, whether it runs as a program of its own or within the whole.
+        self._halves = jax.jit(self._gradient_of), jax.jit(self._updated)
+        of_state = meshes.shardings(self.abstract), everywhere
+        of_gradient = meshes.shardings(self.trainable(params)), everywhere
+        self._whole_step = jax.jit(
+            functools.partial(_in_turn, *self._halves), out_shardings=of_state, donate_argnums=0
         )
+        self._programs = (
+            compilation.jit(self._halves[0], out_shardings=of_gradient),
+            compilation.jit(self._halves[1], out_shardings=of_state, donate_argnums=0),
+        )
+
+    def step(self, state: State, batch: Batch, index: np.int32) -> tuple[State, Metrics]:
+        """The next state, to which `state` is donated; and the metrics.
+
+        A CPU spends almost half of a compilation on the optimizer, so there that is a program of
+        its own, which batches of every shape share.
+        """
+        if jax.default_backend() == "cpu":
+            return _in_turn(*self._programs, state, batch, index)
+        return self._whole_step(state, batch, index)
 
     def initial_state(self, from_workdir: str, given: Mapping[str, np.ndarray]) -> State:
         """The state before the first step; no device ever holds more of it than its own shard.
@@ -74,7 +91,7 @@ class Stepper:
             opt_state = self._optimizer.init(self.trainable(params))
             return {"params": params, "opt_state": opt_state, **self._extras}
 
-        state = jax.jit(initialise, out_shardings=meshes.shardings(self.abstract))()
+        state = compilation.jit(initialise, out_shardings=meshes.shardings(self.abstract))()
         if from_workdir:
             state["params"] = warm_start(
                 state["params"], self._model, self._task, from_workdir, given
@@ -85,14 +102,14 @@ class Stepper:
         return state
 
     def trace(self, batch: Batch) -> Any:
-        """The traced step, for a batch with the shapes of this one."""
+        """The step traced as one program, for a batch with the shapes of this one."""
         if (rows := len(jax.tree.leaves(batch)[0])) % self.mesh.size:
             raise ValueError(
                 f"A batch of {rows} cannot be split over {self.mesh.size} devices; make "
                 f"train.batch_size a multiple of {self.mesh.size}."
             )
         batch = jax.tree.map(lambda x: meshes.placed(x, meshes.batch_sharding(self.mesh)), batch)
-        return self.step.trace(self.abstract, batch, np.int32(0))
+        return self._whole_step.trace(self.abstract, batch, np.int32(0))
 
     def flops(self, batch: Batch) -> float:
         """Of one step on such a batch, over all devices."""
@@ -111,7 +128,7 @@ class Stepper:
         """With None for the frozen ones, which so get neither a gradient nor optimizer state."""
         return replaced(params, dict.fromkeys(self._frozen))
 
-    def _gradient(
+    def _mean_gradient(
         self, params: Params, batch: Batch, key: jax.Array, index: jax.Array
     ) -> tuple[tuple[jax.Array, Metrics], Params]:
         """The loss and metrics of `batch`, and the gradient of the trainable parameters."""
@@ -141,23 +158,34 @@ class Stepper:
         )
         return mean
 
-    def _step(self, state: State, batch: Batch, index: jax.Array) -> tuple[State, Metrics]:
-        params, key = state["params"], jax.random.fold_in(self._keys()[1], index)
-        (loss, metrics), gradient = self._gradient(self.whole(params), batch, key, index)
+    def _gradient_of(
+        self, params: Params, batch: Batch, index: jax.Array
+    ) -> tuple[Params, Metrics]:
+        key = jax.random.fold_in(self._keys()[1], index)
+        (loss, metrics), gradient = self._mean_gradient(self.whole(params), batch, key, index)
         if self._is_spread:
             gradient = _resharded(gradient, self.trainable(self.abstract["params"]))
-        trainable = self.trainable(params)
+        return gradient, {"loss": loss, **metrics}
+
+    def _updated(self, state: State, gradient: Params, index: jax.Array) -> tuple[State, Metrics]:
+        params, trainable = state["params"], self.trainable(state["params"])
         updates, opt_state = self._optimizer.update(gradient, state["opt_state"], trainable)
         factor = plateau.factor(state["plateau"]) if "plateau" in state else 1
         trainable = optax.apply_updates(trainable, optax.tree.scale(factor, updates))
         params = replaced(params, by_name(trainable))
         metrics = {
-            "loss": loss,
-            **metrics,
             "gradient_norm": optax.tree.norm(gradient),
             "learning_rate": factor * self._schedule(index),
         }
         return {**state, "params": params, "opt_state": opt_state}, metrics
+
+
+def _in_turn(
+    gradient_of: Any, updated: Any, state: State, batch: Batch, index: Any
+) -> tuple[State, Metrics]:
+    gradient, metrics = gradient_of(state["params"], batch, index)
+    state, of_update = updated(state, gradient, index)
+    return state, metrics | of_update
 
 
 def _resharded(params: Params, like: Params) -> Params:

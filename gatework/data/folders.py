@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from gatework.sources import report_skipped, split_name
+from gatework.data.sources import report_skipped, split_name
 from gatework.storage import children
 
 # What macOS, Windows, Synology and Jupyter leave in folders, beside names that start with a dot.

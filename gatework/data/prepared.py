@@ -1,81 +1,15 @@
-"""Where data comes from: paths, the names of splits, and prepared TFDS datasets."""
+"""Opens a dataset that TFDS has prepared, or has TFDS prepare it."""
 
 import importlib.util
 import logging
-import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
-from ml_collections import ConfigDict
 
-from gatework import catalogue
-from gatework.storage import matching
-from gatework.workdir import absolute
+from gatework.data.sources import TFDS, prepared_versions, report_skipped, split_name, tfds_root
 
 log = logging.getLogger(__name__)
-
-TFDS, DOWNLOAD = "tfds:", "download:"
-
-_SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-}
-
-
-def split_name(name: str) -> str | None:
-    """Which of "train", "val" and "test" a file or folder called `name` holds, if any."""
-    return _SPLIT_NAMES.get(name.lower())
-
-
-def pin_paths(config: ConfigDict) -> None:
-    """Makes the config's data paths absolute, so that they hold from any working directory."""
-    if not config.data.path:
-        raise ValueError("data.path is not set; add --config.data.path=FOLDER_OR_FILE.")
-    if not re.match(r"[a-z]{2,}:", config.data.path):  # "tfds:NAME" and the like are not paths.
-        config.data.path = str(absolute(config.data.path))
-    if config.data.tfds_dir:
-        config.data.tfds_dir = str(absolute(config.data.tfds_dir))
-
-
-def located(path: str, tfds_dir: str) -> str:
-    """`path`, or the folder of the published dataset that it names, downloaded if need be.
-
-    `tfds:NAME` stays as it is if TFDS has prepared it.
-    """
-    name, root = path.partition(":")[2], _tfds_root(tfds_dir)
-    if path.startswith(TFDS) and name in catalogue.FOR_TFDS:
-        folder = root / "published" / catalogue.FOR_TFDS[name]
-        if _prepared_versions(root / name, "*.*.*"):
-            return path
-    elif path.startswith(DOWNLOAD):
-        folder = root / "published" / name
-    else:
-        return path
-    from gatework import downloads  # Most runs do without.
-
-    downloads.fetch(catalogue.FOR_TFDS[name] if path.startswith(TFDS) else name, folder)
-    return str(folder)
-
-
-def existing(path: str) -> epath.Path:
-    """The file or folder of some data. Raises ValueError if there is none."""
-    if not (root := epath.Path(path).expanduser()).exists():
-        raise ValueError(f"The data {path} does not exist; check its spelling.")
-    return root
-
-
-def report_skipped(reason: str, names: Sequence[str]) -> None:
-    """Tells the user what was left out, and why."""
-    if names:
-        log.warning("Skipped %d %s: %s.", len(names), reason, first_few(names))
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Up to ten of `names`, for a message."""
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def tfds_builder(name: str, data_dir: str) -> Any:
@@ -83,11 +17,11 @@ def tfds_builder(name: str, data_dir: str) -> Any:
 
     The folder is found here, because `tfds.builder` may go to the network to look up a name.
     """
-    root = _tfds_root(data_dir)
+    root = tfds_root(data_dir)
     folder, _, version = name.partition(":")
-    prepared = _prepared_versions(root / folder, version or "*.*.*")
+    prepared = prepared_versions(root / folder, version or "*.*.*")
     if not prepared:
-        variants = {v.parent.name for v in _prepared_versions(root / folder, "*/*.*.*")}
+        variants = {v.parent.name for v in prepared_versions(root / folder, "*/*.*.*")}
         if variants:
             names = ", ".join(f"{TFDS}{folder}/{variant}" for variant in sorted(variants))
             raise ValueError(f"{TFDS}{name} has configs; use one of: {names}.")
@@ -111,10 +45,6 @@ def tfds_splits(builder: Any) -> dict[str, str]:
     others = [name for name in names if not split_name(name)]
     report_skipped("split(s) that are not for train, val or test", others)
     return {ours: name for name in names if (ours := split_name(name))}
-
-
-def _tfds_root(data_dir: str) -> epath.Path:
-    return absolute(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets"))
 
 
 def _prepare(name: str, root: epath.Path) -> epath.Path:
@@ -143,11 +73,6 @@ def _prepare(name: str, root: epath.Path) -> epath.Path:
             f"elsewhere with `{_build_command(name, root)}`, and copy it here."
         ) from error
     return epath.Path(builder.data_dir)
-
-
-def _prepared_versions(folder: epath.Path, pattern: str) -> list[epath.Path]:
-    versions = [info.parent for info in matching(folder, f"{pattern}/dataset_info.json")]
-    return [path for path in versions if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
 
 
 def _build_command(name: str, root: object) -> str:

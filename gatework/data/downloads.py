@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from etils import epath
 from tqdm import tqdm
 
-from gatework import catalogue
 from gatework.config import suggest
+from gatework.data import catalogue
 from gatework.storage import make_folder, replace_file
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""The parts of `speed.py`: a module for each family and interface, and what they share."""

@@ -1,0 +1,1 @@
+"""The one training loop, with its state, its optimizer and its reports."""
