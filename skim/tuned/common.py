@@ -13,6 +13,9 @@ from jax import lax
 from skim.cells import Cells
 from skim.step import highest
 
+# Up to this many rows, taking them one at a time is faster.
+MAX_SINGLE_ROWS = 2
+
 
 class Notes(NamedTuple):
     """What a loop writes down: the least from which the outputs follow.

@@ -10,17 +10,14 @@ from jax import lax
 from skim import masked
 from skim.cells import Cells, Result, Sequences, State, Weights
 from skim.tuned import batch, lockstep, single
-from skim.tuned.common import Notes, Side, get
+from skim.tuned.common import MAX_SINGLE_ROWS, Notes, Side, get
 from skim.tuned.lockstep import Begun
-
-# Up to this many rows, taking them one at a time is faster.
-_MAX_SINGLE_ROWS = 2
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(cells: Cells, weights: Weights, sequences: Sequences) -> Result:
     """Equals `masked.run` without a temperature, which also gives its derivatives."""
-    loop = _together if len(sequences.lengths) > _MAX_SINGLE_ROWS else _singly
+    loop = _together if len(sequences.lengths) > MAX_SINGLE_ROWS else _singly
     _, state, outputs, choices = (loop if cells.small else lockstep.run)(cells, weights, sequences)
     # Few callers want the logits. Computed here and not in the loop, they cost nothing if unused.
     of_input, of_state = weights.gate(cells)

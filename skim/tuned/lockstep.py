@@ -14,7 +14,7 @@ from jax import lax
 
 from skim import step
 from skim.cells import Cells, Sequences, State, Weights
-from skim.tuned.common import full
+from skim.tuned.common import MAX_SINGLE_ROWS, full
 
 _FORECAST_STEPS = 8
 _REMEMBERED_ROWS = 256  # The share of reads is a running mean over about this many decisions.
@@ -70,8 +70,8 @@ def _while_all_read(
         stands = ~((choice > 0) & (before.clock < sequences.lengths)).any()
         # A step that is taken back leaves notes, which the next loop must find blank.
         choices = _put(after.choices, jnp.where(stands, choice, 1), before.clock)
-        kept = jax.tree.map(functools.partial(jnp.where, stands), after[:2], before[:2])
-        return Begun(*kept, after.outputs, choices), stands
+        clock, state = jax.tree.map(functools.partial(jnp.where, stands), after[:2], before[:2])
+        return Begun(clock, state, after.outputs, choices), stands
 
     return lax.while_loop(
         lambda carry: carry[1] & (carry[0].clock < sequences.lengths.max()),
@@ -84,12 +84,18 @@ def _stepper(
     cells: Cells, weights: Weights, sequences: Sequences
 ) -> Callable[[Begun], tuple[Begun, jax.Array]]:
     """A function that takes one step, and also gives its choices `[B]`."""
-    maps = step.multipliers(cells, step.maps_of(cells, weights), len(sequences.lengths))
+    rows = len(sequences.lengths)
+    maps = step.multipliers(cells, step.maps_of(cells, weights), rows)
+    # A row or two would not repay loading x's weights at each step.
+    ahead = maps[0][0](sequences.inputs)[0] if rows <= MAX_SINGLE_ROWS and len(maps) == 1 else None
 
     def take(begun: Begun) -> tuple[Begun, jax.Array]:
         clock, state, outputs, choices = begun
         valid, offsets = clock < sequences.lengths, _at(sequences.offsets, clock)
-        products = step.multiply(cells, maps, _at(sequences.inputs, clock), state[-1])
+        if ahead is None:
+            products = step.multiply(cells, maps, _at(sequences.inputs, clock), state[-1])
+        else:
+            products = [[_at(ahead, clock), *maps[0][1](state[-1])]]
         state, logits = step.advance(cells, products, state, valid, offsets, None)
         choice = step.highest(jnp.unstack(logits + offsets, axis=1))
         outputs = _put(outputs, jnp.where(valid[:, None], state[-1], 0), clock)

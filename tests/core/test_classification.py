@@ -5,7 +5,8 @@ import unicodedata
 import numpy as np
 import pytest
 
-from gatework.classification import hold_out, match_classes, metrics
+from gatework.classification import match_classes, metrics
+from gatework.data.splitting import hold_out
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -67,6 +67,15 @@ def test_agrees_with_numpy(kind, small, path, rows):
             assert len(np.unique(trace.choices)) == 1 + np.size(small)
 
 
+@pytest.mark.parametrize(("kind", "rows"), [(SkimLSTM, 1), (SkimGRU, 2), (SkimLSTM, 64)])
+def test_a_plain_layer_agrees_with_numpy(kind, rows):
+    variables, x = random_variables(kind(FEATURES, 3)), random_inputs(rows, 6)
+    _, y, _ = everything(kind(FEATURES, ()))(variables, x, seq_lengths=np.full(rows, 5))
+    zeros = np.zeros((kind.kind.parts, FEATURES))
+    want = skim_reference.run(variables["params"], x[-1, :5], zeros, threshold=1)[1]
+    np.testing.assert_allclose(y[-1], np.pad(want, ((0, 1), (0, 0))), atol=2e-5)
+
+
 @pytest.mark.parametrize("reads_first", [True, False])
 def test_a_batch_that_changes_between_reading_and_skimming_agrees_with_numpy(reads_first):
     layer, x, lengths = SkimLSTM(FEATURES, 3), random_inputs(24, 60), np.arange(37, 61)

@@ -66,7 +66,7 @@ def batch_rows(count: int, most: int, group: int, devices: int) -> int:
     largest = whole * math.ceil(most / whole)
     sizes = {min(size, largest) for size in (devices, 4 * devices, whole, 4 * whole, largest)}
     possible = sorted(size for size in sizes if size >= count or size % whole == 0)
-    return max((size for size in possible if -count % size <= count / 4), default=possible[0])
+    return max((size for size in possible if -count % size <= count / 3), default=possible[0])
 
 
 @dataclasses.dataclass(frozen=True)
