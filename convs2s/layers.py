@@ -6,6 +6,7 @@ Axes: B rows, T positions, S source positions, E embedding features, k kernel ta
 No layer lets one sentence see another. For one sentence a row, `tokens != PAD` serves.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,19 +45,28 @@ def matmul(subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None)
     )
 
 
-def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array, dtype: DTypeLike | None) -> jax.Array:
-    """`x [..., in] @ kernel [in, out] + bias`."""
-    rows = matmul("ni,io->no", x.reshape(-1, x.shape[-1]), kernel, dtype) + bias[None]
-    return rows.reshape(*x.shape[:-1], -1)
+def affine(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    dtype: DTypeLike | None,
+    factors: jax.Array | None = None,
+) -> jax.Array:
+    """`x [..., in] @ kernel [in, out] + bias`, with each column times its one of `factors`."""
+    rows = x.reshape(-1, x.shape[-1])
+    product = functools.partial(matmul, "ni,io->no", rows, dtype=dtype)
+    if factors is None:
+        outputs = product(kernel)
+    elif len(rows) < len(kernel):  # Their gradient is a sum over the array that they multiply.
+        outputs = product(kernel) * factors[None]
+    else:
+        outputs = product(kernel * factors[None])
+    return (outputs + bias[None]).reshape(*x.shape[:-1], -1)
 
 
 def column_norms(kernel: Any) -> Any:
     """The norm of each output's weights, for a JAX or NumPy `kernel [..., out]`."""
     return (kernel.reshape(-1, kernel.shape[-1]) ** 2).sum(0) ** 0.5
-
-
-def _normalised(kernel: jax.Array, scale: jax.Array) -> jax.Array:
-    return kernel * lax.broadcast_to_rank(scale / column_norms(kernel), kernel.ndim)
 
 
 def fold_weight_norm(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,8 +75,9 @@ def fold_weight_norm(variables: Mapping[str, Any]) -> dict[str, Any]:
     The modules accept the result. Give it the variables or parameters of ConvS2S modules only.
     """
     if {"kernel", "scale"} <= variables.keys():
-        kernel = _normalised(variables["kernel"], variables["scale"])
-        return {"kernel": kernel, "bias": variables["bias"]}
+        kernel = variables["kernel"]
+        factors = lax.broadcast_to_rank(variables["scale"] / column_norms(kernel), kernel.ndim)
+        return {"kernel": kernel * factors, "bias": variables["bias"]}
     return {
         name: fold_weight_norm(node) if isinstance(node, Mapping) else node
         for name, node in variables.items()
@@ -86,17 +97,20 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return affine(x, *_weights(self, (x.shape[-1], self.features), self.gain), self.dtype)
+        return _project(self, x, (x.shape[-1], self.features), self.gain)
 
 
-def _weights(module: nn.Module, shape: tuple[int, ...], gain: float) -> tuple[jax.Array, jax.Array]:
-    """A layer's kernel, as a matrix, and its bias."""
-    deviation = math.sqrt(gain / math.prod(shape[:-1]))
+def _project(
+    module: "Linear | GatedConv", x: jax.Array, shape: tuple[int, ...], gain: float
+) -> jax.Array:
+    """`x [..., in]` through the module's weights, whose kernel has this `shape [..., out]`."""
+    deviation = math.sqrt(gain / x.shape[-1])
     kernel = module.param("kernel", nn.initializers.normal(deviation), shape, jnp.float32)
+    factors = None
     if module.is_initializing() or module.has_variable("params", "scale"):
-        kernel = _normalised(kernel, module.param("scale", lambda _: column_norms(kernel)))
+        factors = module.param("scale", lambda _: column_norms(kernel)) / column_norms(kernel)
     bias = module.param("bias", nn.initializers.zeros, shape[-1:], jnp.float32)
-    return kernel.reshape(-1, shape[-1]), bias
+    return affine(x, kernel.reshape(-1, shape[-1]), bias, module.dtype, factors)
 
 
 class GatedConv(nn.Module):
@@ -149,8 +163,7 @@ class GatedConv(nn.Module):
     @nn.compact
     def _gate(self, window: jax.Array) -> jax.Array:
         shape = self.kernel_size, window.shape[-1] // self.kernel_size, 2 * self.features
-        weights = _weights(self, shape, 4 * (1 - self.dropout_rate))
-        return nn.glu(affine(window, *weights, self.dtype))
+        return nn.glu(_project(self, window, shape, 4 * (1 - self.dropout_rate)))
 
 
 class Attention(nn.Module):

@@ -5,6 +5,7 @@ The weights are fresh, and such a model never ends a sentence, so both get a fix
 
 import argparse
 import functools
+import logging
 import pathlib
 import shutil
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _FAIRSEQ = {"fairseq": LEVEL}
 
 def wmt(args: argparse.Namespace) -> Iterator[Row]:
     """`search` and the gradient under `jit`, and `load().predict`."""
+    logging.getLogger("gatework").setLevel(logging.ERROR)  # Every answer reaches its cap.
     folder = _fresh_model(args)
     predictor = gatework.load(inputs.imported(args, folder, "wmt-imported"))
     model: Any = predictor.model

@@ -16,7 +16,7 @@ from timing import race
 import vmoe_jax
 from races import official, official_peer
 from races.modules import compiled, raced, use_8_devices
-from races.rows import LEVEL, Ratio, Row
+from races.rows import LEVEL, LINEAR, Ratio, Row
 
 Forward = Callable[[Any, jax.Array, bool], tuple[jax.Array, jax.Array]]  # To logits and a loss.
 
@@ -41,9 +41,8 @@ def model(args: argparse.Namespace) -> Iterator[Row]:
     """The three workloads that have targets, and then others."""
     official.put_on_path(args)
     work = _Work(_S32.clone(capacity_factor=4.0), 224, 32)
-    yield (row := _race("S/32, 32 images", work, {"published": 2, "indices": 1.2}))
-    many = _race("S/32, 320 images", work._replace(images=320), _BOTH)
-    yield many.tenfold(row)
+    yield _race("S/32, 32 images", work, {"published": 2, "indices": 1.2})
+    yield _tenfold("S/32, 320 images", work)
     one = _Work(work.model.clone(group_images=1), 224, 1)
     yield _race("S/32, one image", one, _BOTH)
     work = _Work(_S32.clone(capacity_factor=1.05), 224, 32, gradient=True)
@@ -110,9 +109,18 @@ def _race(name: str, work: _Work, targets: Mapping[str, float]) -> Row:
     if "its memory" in targets:
         ratio = rivals["published"].peak_bytes / ours.peak_bytes
         row = row.also(Ratio("published memory", ratio, targets["its memory"]))
-    if "dropless" in times and work.images == 32:
+    if "dropless" in times and work.images > 1:
         row = row.also(Ratio("this over dropless", times["ours"] / times["dropless"], LEVEL))
     return row
+
+
+def _tenfold(name: str, tenth: _Work) -> Row:
+    params, images = _random_inputs(tenth._replace(images=10 * tenth.images))
+    program = _program(_ours(tenth.model), gradient=False)
+    whole, part = (compiled(program, params, some) for some in (images, images[: tenth.images]))
+    flops = len(images) * vmoe_jax.count_flops(tenth.model, tenth.image_size)
+    rivals = {"ten tenths": lambda: [part() for _ in range(10)]}
+    return raced(name, flops, whole, rivals, {"ten tenths": LINEAR}, rounds=3)
 
 
 def _ours(model: vmoe_jax.VMoE) -> Forward:
