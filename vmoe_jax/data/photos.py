@@ -29,8 +29,11 @@ Photo = str | os.PathLike[str] | Encoded | np.ndarray | Image.Image
 
 def read(path: str | os.PathLike[str]) -> Encoded:
     """The bytes of an image file."""
+    name = os.fspath(path)
     try:
-        return Encoded(epath.Path(path).read_bytes(), os.fspath(path))
+        # For a small file, making an `epath.Path` takes longer than reading it.
+        with epath.Path(name).open("rb") if "://" in name else open(name, "rb") as file:
+            return Encoded(file.read(), name)
     except OSError as error:
         raise ValueError(f"Cannot read the image {path}: {error.strerror or error}.") from error
 
