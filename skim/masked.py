@@ -75,13 +75,13 @@ def _scan_jvp(cells: Cells, primals: Any, tangents: Any) -> Any:
     x, d_x, h = (lax.collapse(array, 0, 2) for array in (operands.inputs, d.inputs, before[-1]))
     linear = [tuple(affine.linear() for affine in pair) for pair in operands.maps]
     linear_t, rows_t = lax.optimization_barrier(_transposed((linear, (x, h))))
+    if valid.shape[1] > 1:  # For a single row, XLA would turn them back at each step.
+        linear = _transposed(linear_t)
 
     def plus(products: Products, term: int, d_operand: jax.Array) -> Products:
         """With the change that comes of a change in x, for term 0, or in h, for term -1."""
         sums = [list(terms) for terms in products]
-        for terms, pair, precision in zip(
-            sums, _transposed(linear_t), step.PRECISIONS, strict=False
-        ):
+        for terms, pair, precision in zip(sums, linear, step.PRECISIONS, strict=False):
             terms[term] += pair[term](d_operand, precision)[0]
         return sums
 

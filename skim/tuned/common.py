@@ -13,8 +13,8 @@ from jax import lax
 from skim.cells import Cells
 from skim.step import highest
 
-# Up to this many rows, taking them one at a time is faster.
-MAX_SINGLE_ROWS = 2
+# Up to this many rows, taking them one at a time is faster: always; and if they skim much.
+MAX_SINGLE_ROWS, MAX_SKIMMING_SINGLE_ROWS = 2, 4
 
 
 class Notes(NamedTuple):

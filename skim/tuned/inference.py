@@ -8,17 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from skim import masked
-from skim.cells import Cells, Result, Sequences, State, Weights
+from skim.cells import Cells, Result, Sequences, Weights
 from skim.tuned import batch, lockstep, single
-from skim.tuned.common import MAX_SINGLE_ROWS, Notes, Side, get
+from skim.tuned.common import MAX_SINGLE_ROWS, MAX_SKIMMING_SINGLE_ROWS, Notes, Side, get
 from skim.tuned.lockstep import Begun
+
+_NUMBERS_AT_A_TIME = 2**14  # Enough to repay a turn of a loop, and few enough for the cache.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(cells: Cells, weights: Weights, sequences: Sequences) -> Result:
     """Equals `masked.run` without a temperature, which also gives its derivatives."""
-    loop = _together if len(sequences.lengths) > MAX_SINGLE_ROWS else _singly
-    _, state, outputs, choices = (loop if cells.small else lockstep.run)(cells, weights, sequences)
+    loop = _skimming if cells.small else lockstep.run
+    _, state, outputs, choices = loop(cells, weights, sequences)
     # Few callers want the logits. Computed here and not in the loop, they cost nothing if unused.
     of_input, of_state = weights.gate(cells)
     (before,), (after,) = of_state(sequences.state[-1][:, None]), of_state(outputs)
@@ -32,24 +34,23 @@ def _run_jvp(cells: Cells, primals: Any, tangents: Any) -> tuple[Result, Result]
     return jax.jvp(functools.partial(masked.run, cells), primals, tangents)
 
 
-def _singly(cells: Cells, weights: Weights, sequences: Sequences) -> Begun:
-    side = _side(cells, weights, sequences)
-    state, notes = lax.map(
-        lambda row: single.run(cells, weights, side._replace(from_input=row[0]), row[1]),
-        (side.from_input, sequences),
-    )
-    return _finished(sequences, state, notes, 0)
+def _skimming(cells: Cells, weights: Weights, sequences: Sequences) -> Begun:
+    rows, longest = len(sequences.lengths), sequences.lengths.max()
+    loop = batch.run if rows > MAX_SKIMMING_SINGLE_ROWS else single.run
 
-
-def _together(cells: Cells, weights: Weights, sequences: Sequences) -> Begun:
     def on_own_clocks(begun: Begun) -> Begun:
-        # Or else XLA would move the side's product out of this loop, and always compute it.
+        # Or else XLA would move the side's product out of the loop below, and always compute it.
         own, _ = lax.optimization_barrier((sequences, begun.clock))
-        state, notes = batch.run(cells, weights, _side(cells, weights, own), sequences, begun)
-        return _finished(sequences, state, notes, begun.clock)
+        state, notes = loop(cells, weights, _side(cells, weights, own), sequences, begun)
+        # Before the hand-over, the notes have all of each output, as they have at a read.
+        read = (notes.choices == 0) | (jnp.arange(notes.choices.shape[1]) < begun.clock)[None]
+        outputs = _outputs(notes, read, sequences.state[-1], sequences.valid)
+        return Begun(longest, state, outputs, notes.choices)
 
+    if rows <= MAX_SINGLE_ROWS:
+        return on_own_clocks(lockstep.blank(sequences))
     # A loop of at most one turn: `cond` would copy the outputs.
-    longest, begun = sequences.lengths.max(), lockstep.run(cells, weights, sequences)
+    begun = lockstep.run(cells, weights, sequences)
     return lax.while_loop(lambda begun: begun.clock < longest, on_own_clocks, begun)
 
 
@@ -60,34 +61,34 @@ def _side(cells: Cells, weights: Weights, sequences: Sequences) -> Side:
     return Side(from_input + offsets, kernel[: cells.head], kernel[cells.head :].T, bias)
 
 
-def _finished(sequences: Sequences, state: State, notes: Notes, whole: jax.Array | int) -> Begun:
-    """Before step `whole`, the notes have all of each output, as they have at a read."""
-    read = (notes.choices == 0) | (jnp.arange(notes.choices.shape[1]) < whole)[None]
-    outputs = _outputs(notes, read, sequences.state[-1], sequences.valid)
-    return Begun(sequences.lengths.max(), state, outputs, notes.choices)
-
-
 def _outputs(notes: Notes, read: jax.Array, first: jax.Array, valid: jax.Array) -> jax.Array:
     """`[B, T, D]`, where a skim has its own head and the tail of the last `read`, or of `first`.
 
-    It works in place, a row at a time: the fresh pages of a second array would cost more.
+    It works in place, a few rows at a time: the fresh pages of a second array would cost more.
     """
     (rows, steps), head = read.shape, notes.after_skim.shape[-1]
     last_read = lax.cummax(jnp.where(read, jnp.arange(rows * steps).reshape(rows, steps), -1), 1)
+    few = max(min(_NUMBERS_AT_A_TIME // notes.after_read[0].size, rows // 8), 1)
 
-    def gather(row: jax.Array | int, outputs: jax.Array) -> jax.Array:
-        source = get(last_read, row)
+    def at(array: jax.Array, turn: jax.Array | int) -> jax.Array:
+        """The last turn may take some rows again, which changes nothing."""
+        return lax.dynamic_slice_in_dim(array, turn * few, few, allow_negative_indices=False)
+
+    def gather(turn: jax.Array | int, outputs: jax.Array) -> jax.Array:
+        source = at(last_read, turn)
         held = get(lax.collapse(outputs, 0, 2), source)
-        held = jnp.where(source[:, None] < 0, get(first, row)[None], held)
-        return jnp.where(get(valid, row)[:, None], held, 0)
+        held = jnp.where(source[..., None] < 0, at(first, turn)[:, None], held)
+        return jnp.where(at(valid, turn)[..., None], held, 0)
 
-    def write(row: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        # A row is written a turn after it is gathered, or XLA would copy all rows at each turn.
+    def write(turn: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # Rows are written a turn after they are gathered, or XLA would copy all rows at each turn.
         outputs, held = carry
-        heads = jnp.where(get(skimmed, row)[:, None], get(notes.after_skim, row), held[:, :head])
-        for part in (held, heads):
-            outputs = lax.dynamic_update_index_in_dim(outputs, part, row, 0)
-        return outputs, gather(row + 1, outputs)
+        own = at(notes.after_skim, turn)
+        for part in (held, jnp.where(at(skimmed, turn)[..., None], own, held[..., :head])):
+            outputs = lax.dynamic_update_slice_in_dim(
+                outputs, part, turn * few, 0, allow_negative_indices=False
+            )
+        return outputs, gather(turn + 1, outputs)
 
-    skimmed = valid & ~read
-    return lax.fori_loop(0, rows, write, (notes.after_read, gather(0, notes.after_read)))[0]
+    skimmed, start = valid & ~read, (notes.after_read, gather(0, notes.after_read))
+    return lax.fori_loop(0, -(-rows // few), write, start)[0]

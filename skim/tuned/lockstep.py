@@ -14,7 +14,7 @@ from jax import lax
 
 from skim import step
 from skim.cells import Cells, Sequences, State, Weights
-from skim.tuned.common import MAX_SINGLE_ROWS, full
+from skim.tuned.common import MAX_SINGLE_ROWS, MAX_SKIMMING_SINGLE_ROWS, full
 
 _FORECAST_STEPS = 8
 _REMEMBERED_ROWS = 256  # The share of reads is a running mean over about this many decisions.
@@ -37,13 +37,15 @@ def run(cells: Cells, weights: Weights, sequences: Sequences) -> Begun:
     rows, longest = len(sequences.lengths), sequences.lengths.max()
     if not cells.small:
         take = _stepper(cells, weights, sequences)
-        return lax.while_loop(lambda b: b.clock < longest, lambda b: take(b)[0], _blank(sequences))
+        return lax.while_loop(lambda b: b.clock < longest, lambda b: take(b)[0], blank(sequences))
 
     reads, valid = _forecast(cells, weights, sequences)
     begun = _while_all_read(cells, weights, sequences, (reads == valid).all())
     take = _stepper(cells, weights, sequences)
     # The fewer the rows, the less a read of some of them saves over a read of all.
     least_share, pace = 0.65 * rows / (rows + 12), min(rows / _REMEMBERED_ROWS, 0.25)
+    if rows <= MAX_SKIMMING_SINGLE_ROWS:  # Each is then on its own, and waits for no other.
+        least_share = 0.5
 
     def goes_on(carry: tuple[Begun, jax.Array]) -> jax.Array:
         (clock, *_), share = carry
@@ -76,7 +78,7 @@ def _while_all_read(
     return lax.while_loop(
         lambda carry: carry[1] & (carry[0].clock < sequences.lengths.max()),
         turn,
-        (_blank(sequences), is_likely),
+        (blank(sequences), is_likely),
     )[0]
 
 
@@ -104,7 +106,7 @@ def _stepper(
     return take
 
 
-def _blank(sequences: Sequences) -> Begun:
+def blank(sequences: Sequences) -> Begun:
     """Before the first step. A choice of 1 stands until another is noted."""
     like, state = sequences.inputs, sequences.state
     outputs = full(like, 0, jnp.float32, (*like.shape[:2], state[-1].shape[1]))

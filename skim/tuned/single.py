@@ -3,7 +3,8 @@
 A read would spend half its time on x, whose product is far cheaper in a matmul of many tokens
 than alone. Which tokens will be read is not known ahead, but the gate's own product with x
 foretells it well. So tokens are ranked by that, and multiplied a block of ranks at a time, when a
-read first needs the block. A poor forecast costs time, and changes no result.
+read first needs the block. A poor forecast costs time, and changes no result. A long sequence is
+ranked a window at a time, which bounds the memory of the products.
 
 Axes: see `skim.cells`, without B. N blocks of M tokens.
 """
@@ -18,8 +19,9 @@ from jax import lax
 from skim import step
 from skim.cells import Cells, Sequences, State, Weights
 from skim.tuned.common import Notes, Side, choose, full, get
+from skim.tuned.lockstep import Begun
 
-_BLOCK = 32
+_BLOCK, _WINDOW = 32, 1024
 # At these widths, copying the gates' kernels side by side costs more than one product saves over
 # several. Below them the copy is trifling, and above them one product is split over threads.
 _UNFUSED = range(129, 257)
@@ -35,11 +37,44 @@ class _Progress(NamedTuple):
     notes: Notes
 
 
-def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tuple[State, Notes]:
-    """The last state `[D]`, and the notes."""
-    features, head = len(sequence.state[-1]), cells.head
+class _Window:
+    """The steps from `clock` to `stop`, with `order [N, M]`: those likeliest to be read first."""
+
+    def __init__(
+        self, cells: Cells, from_input: jax.Array, clock: jax.Array, length: jax.Array
+    ) -> None:
+        size = min(_WINDOW, len(from_input))
+        self._first = jnp.minimum(clock, len(from_input) - size)
+        self.stop, places = jnp.minimum(self._first + size, length), jnp.arange(size, dtype="i4")
+        logits = lax.dynamic_slice_in_dim(from_input, self._first, size)[:, cells.first_logit :]
+        is_due = (self._first + places >= clock) & (self._first + places < length)
+        order = lax.top_k(jnp.where(is_due, logits[:, 0] - logits[:, 1:].max(1), -jnp.inf), size)[1]
+        self._ranks, block = jnp.zeros_like(order).at[order].set(places), min(_BLOCK, size)
+        self.order = self._first + jnp.pad(order, (0, -size % block)).reshape(-1, block)
+
+    def rank(self, clock: jax.Array) -> jax.Array:
+        return _at(self._ranks, clock - self._first)
+
+
+def run(
+    cells: Cells, weights: Weights, side: Side, sequences: Sequences, begun: Begun
+) -> tuple[State, Notes]:
+    """As `batch.run`, but takes the rows one after another."""
+
+    def run_row(row: tuple) -> tuple[State, Notes]:
+        from_input, sequence, state, outputs, choices = row
+        blank = Notes.blank(from_input, cells.head, outputs.shape[1])
+        start = _Progress(begun.clock, state, blank._replace(choices=choices, after_read=outputs))
+        return _run_row(cells, weights, side._replace(from_input=from_input), sequence, start)[1:]
+
+    return lax.map(run_row, (side.from_input, sequences, *begun[1:]))
+
+
+def _run_row(
+    cells: Cells, weights: Weights, side: Side, sequence: Sequences, start: _Progress
+) -> _Progress:
+    features, head = len(start.state[-1]), cells.head
     big_state = weights.big_state if features in _UNFUSED else weights.big_state.fused()
-    order, rank = _ranking(cells, side.from_input, sequence.lengths)
 
     def skims(clock: jax.Array, state: State, notes: Notes) -> _Progress:
         from_tail = side.from_tail(state[-1][head:])
@@ -69,19 +104,19 @@ def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tupl
         )
         return _Progress(clock, state, Notes(choices, after_skim, notes.after_read))
 
-    def next_block(carry: tuple) -> tuple:
+    def next_block(window: _Window, carry: tuple) -> tuple:
         """Multiplies one more block, then goes on until a read needs yet another."""
         progress, done, products = carry
-        new = weights.big_input(get(sequence.inputs, _at(order, done)))
+        new = weights.big_input(get(sequence.inputs, _at(window.order, done)))
         products = [_put(old, part, done) for old, part in zip(products, new, strict=True)]
-        ready = (done + 1) * order.shape[1]
+        ready = (done + 1) * window.order.shape[1]
 
         def can_read(progress: _Progress) -> jax.Array:
-            return (progress.clock < sequence.lengths) & (_at(rank, progress.clock) < ready)
+            return (progress.clock < window.stop) & (window.rank(progress.clock) < ready)
 
         def read_then_skims(progress: _Progress) -> _Progress:
             clock, state, notes = progress
-            from_input = [_at(lax.collapse(part, 0, 2), _at(rank, clock)) for part in products]
+            from_input = [_at(lax.collapse(part, 0, 2), window.rank(clock)) for part in products]
             state = cells.read(from_input, big_state(state[-1]), state)
             notes = notes._replace(
                 choices=_put(notes.choices, jnp.int32(0), clock),
@@ -91,21 +126,14 @@ def run(cells: Cells, weights: Weights, side: Side, sequence: Sequences) -> tupl
 
         return lax.while_loop(can_read, read_then_skims, progress), done + 1, products
 
-    like = side.from_input
-    zero = full(like, 0, jnp.int32, ())
-    products = [full(like, 0, jnp.float32, (*order.shape, features))] * len(cells.kind.gates)
-    start = skims(zero, sequence.state, Notes.blank(like, head, features))
-    (_, state, notes), _, _ = lax.while_loop(
-        lambda carry: carry[0].clock < sequence.lengths, next_block, (start, zero, products)
-    )
-    return state, notes
+    def next_window(progress: _Progress) -> _Progress:
+        like = side.from_input
+        window = _Window(cells, like, progress.clock, sequence.lengths)
+        products = full(like, 0, jnp.float32, (*window.order.shape, features))
+        return lax.while_loop(
+            lambda carry: carry[0].clock < window.stop,
+            functools.partial(next_block, window),
+            (progress, full(like, 0, jnp.int32, ()), [products] * len(cells.kind.gates)),
+        )[0]
 
-
-def _ranking(cells: Cells, from_input: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The steps in blocks `[N, M]`, those likeliest to be read first; and each one's rank `[T]`."""
-    steps = jnp.arange(len(from_input))
-    read, small = from_input[:, cells.first_logit], from_input[:, cells.first_logit + 1 :]
-    order = lax.top_k(jnp.where(steps < length, read - small.max(1), -jnp.inf), len(steps))[1]
-    rank = jnp.zeros_like(order).at[order].set(steps.astype(jnp.int32))
-    size = min(_BLOCK, len(order))
-    return jnp.pad(order, (0, -len(order) % size)).reshape(-1, size), rank
+    return lax.while_loop(lambda p: p.clock < sequence.lengths, next_window, skims(*start))

@@ -77,11 +77,14 @@ def test_a_plain_layer_agrees_with_numpy(kind, rows):
 
 
 @pytest.mark.parametrize("reads_first", [True, False])
-def test_a_batch_that_changes_between_reading_and_skimming_agrees_with_numpy(reads_first):
-    layer, x, lengths = SkimLSTM(FEATURES, 3), random_inputs(24, 60), np.arange(37, 61)
+@pytest.mark.parametrize(("rows", "steps"), [(24, 60), (3, 1500)])  # The second has two windows.
+def test_a_batch_that_changes_between_reading_and_skimming_agrees_with_numpy(
+    rows, steps, reads_first
+):
+    layer, x, lengths = SkimLSTM(FEATURES, 3), random_inputs(rows, steps), steps - np.arange(rows)
     variables = random_variables(layer)
     variables["params"]["gate"]["kernel"][0] = 4, -4
-    x[..., 0] += np.where((np.arange(60) < 20) == reads_first, 3, -3)[None]
+    x[..., 0] += np.where((np.arange(steps) % 60 < 20) == reads_first, 3, -3)[None]
     carry, y, trace = jax.device_get(everything(layer)(variables, x, seq_lengths=lengths))
     early, late = trace.skimmed[:, :20].mean(), trace.skimmed[:, 20:37].mean()
     assert (late - early if reads_first else early - late) > 0.8
@@ -89,7 +92,7 @@ def test_a_batch_that_changes_between_reading_and_skimming_agrees_with_numpy(rea
         want = skim_reference.run(variables["params"], x[row, :n], np.zeros((2, FEATURES)))
         assert trace.choices[row, :n].tolist() == want[2]
         np.testing.assert_allclose([part[row] for part in carry], want[0], atol=2e-5)
-        np.testing.assert_allclose(y[row], np.pad(want[1], ((0, 60 - n), (0, 0))), atol=2e-5)
+        np.testing.assert_allclose(y[row], np.pad(want[1], ((0, steps - n), (0, 0))), atol=2e-5)
 
 
 @PATHS

@@ -35,11 +35,16 @@ def test_training_mixes_the_states_as_numpy_does(layer, monkeypatch):
 
 @pytest.mark.parametrize(
     ("layer", "rows"),
-    [(SkimLSTM(FEATURES, 3), 2), (SkimLSTM(FEATURES, ()), 64), (SkimGRU(FEATURES, (4, 0)), 2)],
+    [
+        (SkimLSTM(FEATURES, 3), 2),
+        (SkimLSTM(FEATURES, ()), 64),
+        (SkimGRU(FEATURES, (4, 0)), 2),
+        (SkimLSTM(FEATURES, 3), 1),
+    ],
 )
 def test_every_gradient_is_numpy_s(layer, rows, monkeypatch):
     monkeypatch.setattr(jax.random, "gumbel", lambda key, shape, dtype: jnp.zeros(shape))
-    lengths, first = np.array([5, 3] + [0] * (rows - 2)), random_inputs(2, rows, 3)
+    lengths, first = np.array([5, 3] + [0] * rows)[:rows], random_inputs(2, rows, 3)
     first = first.reshape(2, rows, -1)[: layer.kind.parts, :, :FEATURES]
     point = random_variables(layer)["params"], random_inputs(rows, 5), first, np.float32(0.7)
 
