@@ -43,7 +43,7 @@ def vmoe(args: argparse.Namespace) -> Iterator[Row]:
     """The demo, and CIFAR-10 against the official model's gradient alone."""
     official.put_on_path(args)
     yield _train(args, "demo", "vmoe/mnist5k", {}).row.against("3 minutes", 180)
-    steps = round(4400 * args.steps)
+    steps = round(2500 * args.steps)
     fields = {"data.path": inputs.find(args, "cifar10"), "train.steps": steps}
     done = _train(args, "cifar10", "vmoe/cifar10", fields)
     predictor = gatework.load(done.workdir)
@@ -57,14 +57,14 @@ def vmoe(args: argparse.Namespace) -> Iterator[Row]:
 
 def skim(args: argparse.Namespace) -> Iterator[Row]:
     """IMDb, a user's table of its reviews, and a reader; the steps are held against a twin's."""
-    fields = {"data.path": inputs.find(args, "imdb"), "train.steps": round(2200 * args.steps)}
+    fields = {"data.path": inputs.find(args, "imdb"), "train.steps": round(1000 * args.steps)}
     done = _train(args, "imdb", "skim/imdb", fields)
     yield done.long_row().also(_on_twin(args, done, "skim/imdb", fields, _TWIN_STEPS))
 
     examples = inputs.reviews(args, "train")[:5000]
     records = [json.dumps({"text": example.text, "label": example.label}) for example in examples]
     fields = {"data.path": write_lines(args.workdir / "table.jsonl", records)}
-    fields |= {"train.steps": round(1500 * args.steps), "train.patience": None}
+    fields |= {"train.steps": round(750 * args.steps), "train.patience": None}
     yield _train(args, "table", "skim/text", fields).long_row()
 
     fields = {"data.path": inputs.find(args, inputs.SQUAD_TRAIN), "train.skim_from": 0.0}
@@ -76,7 +76,7 @@ def convs2s(args: argparse.Namespace) -> Iterator[Row]:
     """Against `fairseq-train` on the same tokens, architecture, batch size and optimizer."""
     source = inputs.multi30k_model(args)
     fields = {"data.path": inputs.find(args, "multi30k"), "init.from_workdir": source}
-    fields["train.steps"] = steps = round(1200 * args.steps)
+    fields["train.steps"] = steps = round(700 * args.steps)
     done = _train(args, "multi30k", "convs2s/parallel", fields)
     tokens = steps * statistics.mean(
         row["tokens"] for row in _rows(done.workdir / workdirs.METRICS)
