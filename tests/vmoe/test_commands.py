@@ -193,12 +193,14 @@ def test_starting_from_another_workdir(trained, train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["workdir_format_1", "workdir_format_1_finetuned"])
-def test_a_workdir_of_format_1_still_opens(name, images, tmp_path):
+def test_a_workdir_of_format_1_still_opens(name, tmp_path):
     predictor = gatework.load(REFERENCE / name)
     swatches = [np.full((8, 8, 3), colour, np.uint8) for colour in COLOURS.values()]
     want = json.loads((REFERENCE / f"{name}.json").read_text())
     assert predictor.predict(swatches) == [pytest.approx(answer, abs=1e-5) for answer in want]
 
+    # A workdir knows its data by its bytes, and another Pillow would write these images otherwise.
+    shutil.unpack_archive(REFERENCE / "workdir_format_1_images.zip", images := tmp_path / "images")
     config, steps = predictor.config, predictor.config.train.steps
     configs.override(config, {"data.path": images, "train.steps": steps + 1})
     workdir = shutil.copytree(REFERENCE / name, tmp_path / "run")
