@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -21,6 +22,8 @@ from convs2s.symbols import PAD
 
 # A sum of two branches is scaled by this, to keep its variance.
 ROOT_HALF = math.sqrt(0.5)
+# Past this many numbers, a CPU multiplies by ones three times as fast as it sums columns.
+_SLOW_TO_SUM = 2**23
 
 
 class Encoded(NamedTuple):
@@ -66,7 +69,10 @@ def affine(
 
 def column_norms(kernel: Any) -> Any:
     """The norm of each output's weights, for a JAX or NumPy `kernel [..., out]`."""
-    return (kernel.reshape(-1, kernel.shape[-1]) ** 2).sum(0) ** 0.5
+    squares = kernel.reshape(-1, kernel.shape[-1]) ** 2
+    if squares.size > _SLOW_TO_SUM and jax.default_backend() == "cpu":
+        return (np.ones(len(squares), squares.dtype) @ squares) ** 0.5
+    return squares.sum(0) ** 0.5
 
 
 def fold_weight_norm(variables: Mapping[str, Any]) -> dict[str, Any]:

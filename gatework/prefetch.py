@@ -49,7 +49,8 @@ def prefetch(
     def place(rows: Batch) -> Batch:
         return jax.make_array_from_process_local_data(sharding, rows)
 
-    source = grain.MapDataset.source(indices).map(make_rows)
+    # Grain takes the `repr` of what it maps, and that of a method would spell out all the data.
+    source = grain.MapDataset.source(indices).map(lambda index: make_rows(index))
     if workers:
         processes = grain.MultiprocessingOptions(num_workers=min(workers, cores))
         rows = source.to_iter_dataset(grain.ReadOptions(0, 0))

@@ -27,6 +27,18 @@ def test_worker_processes_give_the_batches_of_threads(trained):
     assert_trees_identical(jax.device_get(threads[0]), data.train_batch(3))
 
 
+def test_loading_batches_does_not_spell_out_the_data():
+    class Data:
+        def train_batch(self, index):
+            return np.full(8, index)
+
+        def __repr__(self):
+            raise AssertionError("For a large dataset, this takes seconds.")
+
+    batches = training_batches(Data(), range(2), meshes.for_training(1), 0)
+    assert [batch.tolist() for batch in batches] == [[0] * 8, [1] * 8]
+
+
 def test_a_large_folder_is_listed_and_not_read(images, tmp_path, monkeypatch):
     def fingerprint(known=None):
         return dataset.open_dataset(str(root), "", {}, known).fingerprint

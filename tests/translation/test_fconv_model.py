@@ -20,6 +20,13 @@ EXPECTED = dict(np.load(TINY / "expected.npz"))
 SOURCE, PREVIOUS = EXPECTED["src_tokens"], EXPECTED["prev_output_tokens"]
 
 
+def test_folding_gives_each_word_of_a_large_vocabulary_its_norm():
+    kernel = np.random.default_rng(0).standard_normal((256, 40_000), np.float32)
+    layer = {"kernel": kernel, "scale": np.linspace(1, 2, 40_000), "bias": np.zeros(40_000)}
+    folded = jax.jit(convs2s.fold_weight_norm)(layer)["kernel"]
+    np.testing.assert_allclose(np.linalg.norm(folded, axis=0), layer["scale"], 1e-5)
+
+
 @pytest.mark.parametrize("prepare", [dict, convs2s.fold_weight_norm])
 def test_matches_fairseq(prepare):
     variables = prepare(reference_variables())
