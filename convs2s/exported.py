@@ -13,14 +13,13 @@ from convs2s.symbols import PAD
 from convs2s.translator import Translator
 from gatework.task import Params, Program
 
-ON_ACCELERATORS = {"compute.dtype": "bfloat16"}
 _USUAL_LENGTH = 255
 _UNSUPPORTED = ("sample", "prefix", "prefix_column", "ensemble", "replace_unknown", "lexicon")
 
 
-def export_fields(config: ConfigDict, on_cpu: bool) -> dict[str, str]:
+def export_fields(config: ConfigDict, on_cpu: bool) -> dict[str, str | None]:
     """See `gatework.task.Exportable`."""
-    return {"compute.dtype": "float32"} if on_cpu else ON_ACCELERATORS
+    return {"compute.dtype": None if on_cpu else config.compute.dtype}
 
 
 def program(model: Translator, length: int | None) -> Program:

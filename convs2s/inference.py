@@ -70,13 +70,17 @@ def _local_copy(array: Any) -> Any:
 
 
 def translate(
-    members: Sequence[Member], requests: Iterable[Request], options: SearchOptions, seed: int
+    members: Sequence[Member],
+    requests: Iterable[Request],
+    options: SearchOptions,
+    seed: int,
+    devices: Sequence[jax.Device],
 ) -> Iterator[tuple[Request, Hypotheses | None]]:
     """Each request with its hypotheses, as NumPy arrays without the axis N, in order.
 
     If `requests` raises ValueError, all before that are answered first.
     """
-    devices, requests = jax.local_devices(), iter(requests)
+    requests = iter(requests)
     widest = min(member.model.architecture.longest_source for member in members) + 1
     running: collections.deque[tuple[list[Request], list[Future]]] = collections.deque()
     counts: dict[int, int] = {}

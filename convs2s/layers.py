@@ -18,6 +18,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from convs2s import hardware
+from convs2s.hardware import Target
 from convs2s.symbols import PAD
 
 # A sum of two branches is scaled by this, to keep its variance.
@@ -40,11 +42,18 @@ class Encoded(NamedTuple):
     segments: jax.Array
 
 
-def matmul(subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None) -> jax.Array:
-    """A float32 product of operands in `dtype`: by default float32 on a CPU, else bfloat16."""
-    dtype = dtype or (jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
+def matmul(
+    subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None, target: Target | None
+) -> jax.Array:
+    """A float32 product of operands in `dtype`; see `ConvS2S` for the defaults."""
+    target = target or hardware.local_target()
+    dtype = hardware.matmul_dtype(dtype, target)
     return jnp.einsum(
-        subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32
+        subscripts,
+        a.astype(dtype),
+        b.astype(dtype),
+        precision=hardware.matmul_precision(dtype, target),
+        preferred_element_type=jnp.float32,
     )
 
 
@@ -53,11 +62,12 @@ def affine(
     kernel: jax.Array,
     bias: jax.Array,
     dtype: DTypeLike | None,
+    target: Target | None,
     factors: jax.Array | None = None,
 ) -> jax.Array:
     """`x [..., in] @ kernel [in, out] + bias`, with each column times its one of `factors`."""
     rows = x.reshape(-1, x.shape[-1])
-    product = functools.partial(matmul, "ni,io->no", rows, dtype=dtype)
+    product = functools.partial(matmul, "ni,io->no", rows, dtype=dtype, target=target)
     if factors is None:
         outputs = product(kernel)
     elif len(rows) < len(kernel):  # Their gradient is a sum over the array that they multiply.
@@ -67,25 +77,26 @@ def affine(
     return (outputs + bias[None]).reshape(*x.shape[:-1], -1)
 
 
-def column_norms(kernel: Any) -> Any:
+def column_norms(kernel: Any, target: Target | None = None) -> Any:
     """The norm of each output's weights, for a JAX or NumPy `kernel [..., out]`."""
     squares = kernel.reshape(-1, kernel.shape[-1]) ** 2
-    if squares.size > _SLOW_TO_SUM and jax.default_backend() == "cpu":
+    if squares.size > _SLOW_TO_SUM and (target or hardware.local_target()).platform == "cpu":
         return (np.ones(len(squares), squares.dtype) @ squares) ** 0.5
     return squares.sum(0) ** 0.5
 
 
-def fold_weight_norm(variables: Mapping[str, Any]) -> dict[str, Any]:
+def fold_weight_norm(variables: Mapping[str, Any], target: Target | None = None) -> dict[str, Any]:
     """`variables` with each weight-norm scale multiplied into its kernel, for quicker inference.
 
     The modules accept the result. Give it the variables or parameters of ConvS2S modules only.
     """
     if {"kernel", "scale"} <= variables.keys():
         kernel = variables["kernel"]
-        factors = lax.broadcast_to_rank(variables["scale"] / column_norms(kernel), kernel.ndim)
+        factors = variables["scale"] / column_norms(kernel, target)
+        factors = lax.broadcast_to_rank(factors, kernel.ndim)
         return {"kernel": kernel * factors, "bias": variables["bias"]}
     return {
-        name: fold_weight_norm(node) if isinstance(node, Mapping) else node
+        name: fold_weight_norm(node, target) if isinstance(node, Mapping) else node
         for name, node in variables.items()
     }
 
@@ -100,6 +111,7 @@ class Linear(nn.Module):
     features: int
     gain: float = 1.0
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -114,9 +126,10 @@ def _project(
     kernel = module.param("kernel", nn.initializers.normal(deviation), shape, jnp.float32)
     factors = None
     if module.is_initializing() or module.has_variable("params", "scale"):
-        factors = module.param("scale", lambda _: column_norms(kernel)) / column_norms(kernel)
+        norms = functools.partial(column_norms, kernel, module.target)
+        factors = module.param("scale", lambda _: norms()) / norms()
     bias = module.param("bias", nn.initializers.zeros, shape[-1:], jnp.float32)
-    return affine(x, kernel.reshape(-1, shape[-1]), bias, module.dtype, factors)
+    return affine(x, kernel.reshape(-1, shape[-1]), bias, module.dtype, module.target, factors)
 
 
 class GatedConv(nn.Module):
@@ -132,6 +145,7 @@ class GatedConv(nn.Module):
     causal: bool = False
     dropout_rate: float = 0.0
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     def __call__(
         self, x: jax.Array, segments: jax.Array | None = None, *, train: bool = False
@@ -176,6 +190,7 @@ class Attention(nn.Module):
     """One decoder layer's attention to the source."""
 
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     @nn.compact
     def __call__(
@@ -193,15 +208,16 @@ class Attention(nn.Module):
             encoded: the source.
             segments: of the target; each sentence attends to the source's with the same number.
         """
-        query = Linear(embedded.shape[-1], dtype=self.dtype, name="query")(x)
-        scores = matmul("bte,bse->bts", (query + embedded) * ROOT_HALF, encoded.keys, self.dtype)
+        compute: dict[str, Any] = {"dtype": self.dtype, "target": self.target}
+        query = Linear(embedded.shape[-1], **compute, name="query")(x)
+        scores = matmul("bte,bse->bts", (query + embedded) * ROOT_HALF, encoded.keys, **compute)
         source = encoded.segments[:, None, :]
         visible = source != 0 if segments is None else source == segments[:, :, None]
         # A finite floor keeps rows of padding free of NaN.
         weights = nn.softmax(jnp.where(visible, scores, -1e30))
-        context = matmul("bts,bse->bte", weights, encoded.values, self.dtype)
+        context = matmul("bts,bse->bte", weights, encoded.values, **compute)
         context *= jnp.sqrt(visible.sum(-1, jnp.float32, keepdims=True))
-        update = Linear(x.shape[-1], dtype=self.dtype, name="output")(context)
+        update = Linear(x.shape[-1], **compute, name="output")(context)
         return (update + x) * ROOT_HALF, weights
 
 

@@ -4,6 +4,7 @@ Axes: B rows, S source positions, T target positions, K beams, E embedding featu
 `layers.py` explains `segments`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from convs2s.architecture import Architecture, Layer, as_flags, as_layers
+from convs2s.hardware import Target
 from convs2s.layers import (
     ROOT_HALF,
     Attention,
@@ -51,6 +53,7 @@ class Encoder(nn.Module):
     architecture: Architecture
     dropout_rate: float = 0.0
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     @nn.compact
     def __call__(
@@ -66,11 +69,11 @@ class Encoder(nn.Module):
         embedded = dropout(self, embed(tokens, positions_in(segments)), rate, train)
 
         def branch(index: int, layer: Layer, x: jax.Array) -> jax.Array:
-            conv = GatedConv(*layer[:2], False, rate, self.dtype, name=f"conv_{index}")
+            conv = GatedConv(*layer[:2], False, rate, self.dtype, self.target, name=f"conv_{index}")
             return conv(x, segments, train=train)
 
-        x = _stack(embedded, as_layers(shape.encoder), branch, rate, self.dtype)
-        keys = Linear(shape.features, dtype=self.dtype, name="output")(x)
+        x = _stack(embedded, as_layers(shape.encoder), branch, rate, self.dtype, self.target)
+        keys = Linear(shape.features, dtype=self.dtype, target=self.target, name="output")(x)
         keys = jnp.where(segments[..., None] != 0, keys, 0)
         # Each attending layer sends the encoder a gradient through both keys and values.
         readers = 2 * sum(as_flags(shape.attention, len(shape.decoder)))
@@ -85,6 +88,7 @@ class Decoder(nn.Module):
     architecture: Architecture
     dropout_rate: float = 0.0
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     def __call__(
         self,
@@ -142,22 +146,22 @@ class Decoder(nn.Module):
         embedded = dropout(self, embed(previous, positions), rate, train)
 
         def branch(index: int, layer: Layer, x: jax.Array) -> jax.Array:
-            conv = GatedConv(*layer[:2], True, rate, self.dtype, name=f"conv_{index}")
+            conv = GatedConv(*layer[:2], True, rate, self.dtype, self.target, name=f"conv_{index}")
             x = convolve(index, conv, x)
             if as_flags(shape.attention, len(layers))[index]:
-                attend = Attention(self.dtype, name=f"attention_{index}")
+                attend = Attention(self.dtype, self.target, name=f"attention_{index}")
                 x, layer_weights = attend(x, embedded, encoded, segments)
                 weights.append(layer_weights)
             return x
 
-        x = _stack(embedded, layers, branch, rate, self.dtype)
-        x = Linear(shape.output_features, dtype=self.dtype, name="output")(x)
+        x = _stack(embedded, layers, branch, rate, self.dtype, self.target)
+        x = Linear(shape.output_features, dtype=self.dtype, target=self.target, name="output")(x)
         x = dropout(self, x, rate, train)
         if shape.tied:
             bias = self.param("logits_bias", _torch_bias, self.vocabulary, shape.output_features)
-            logits = affine(x, embed.tokens.T, bias, self.dtype)
+            logits = affine(x, embed.tokens.T, bias, self.dtype, self.target)
         else:
-            logits = Linear(self.vocabulary, 1 - rate, self.dtype, name="logits")(x)
+            logits = Linear(self.vocabulary, 1 - rate, self.dtype, self.target, name="logits")(x)
         return Decoded(logits, sum(weights[1:], weights[0]) / len(layers))
 
 
@@ -165,7 +169,9 @@ class ConvS2S(nn.Module):
     """An encoder and a decoder.
 
     Attributes:
-        dtype: of the matmuls' operands; by default float32 on a CPU, else bfloat16.
+        dtype: of the matmuls' operands. None means bfloat16 on a TPU and on a GPU from Ampere on,
+            and else float32.
+        target: the device that the defaults are chosen for. None means JAX's default device.
     """
 
     source_vocabulary: int
@@ -173,9 +179,10 @@ class ConvS2S(nn.Module):
     architecture: Architecture
     dropout_rate: float = 0.0
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     def setup(self) -> None:
-        shared = self.architecture, self.dropout_rate, self.dtype
+        shared = self.architecture, self.dropout_rate, self.dtype, self.target
         self.encoder = Encoder(self.source_vocabulary, *shared)
         self.decoder = Decoder(self.target_vocabulary, *shared)
 
@@ -236,15 +243,17 @@ def _stack(
     branch: Callable[[int, Layer, jax.Array], jax.Array],
     dropout_rate: float,
     dtype: DTypeLike | None,
+    target: Target | None,
 ) -> jax.Array:
     """Joins each layer's `branch` to its residual. Submodules go to the module that calls it."""
-    outputs = [Linear(layers[0].width, 1 - dropout_rate, dtype, name="input")(embedded)]
+    linear = functools.partial(Linear, dtype=dtype, target=target)
+    outputs = [linear(layers[0].width, 1 - dropout_rate, name="input")(embedded)]
     for index, layer in enumerate(layers):
         x = branch(index, layer, outputs[-1])
         if layer.span:
             residual = outputs[-layer.span]
             if residual.shape[-1] != layer.width:
-                residual = Linear(layer.width, dtype=dtype, name=f"projection_{index}")(residual)
+                residual = linear(layer.width, name=f"projection_{index}")(residual)
             x = (x + residual) * ROOT_HALF
         outputs.append(x)
     return outputs[-1]

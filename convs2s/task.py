@@ -19,11 +19,12 @@ from convs2s.architecture import ARCHITECTURES, Architecture
 from convs2s.data import files
 from convs2s.data.dataset import ParallelData, make_splits
 from convs2s.data.packing import Batch
+from convs2s.hardware import Target
 from convs2s.model import ConvS2S
 from convs2s.symbols import FIRST_WORD
 from convs2s.text import learning, tokenisers
 from convs2s.translator import Translator
-from gatework import workdir
+from gatework import targets, workdir
 from gatework.config import COUNT, FLAG, FRACTION, TEXT, one_of
 from gatework.data.splitting import held_out_shares
 from gatework.data.textfiles import ENCODING
@@ -65,7 +66,6 @@ rules = {
     **{f"decode.{name}": rule for name, rule in answers.RULES.items()},
 }
 
-accelerator_fields = exported.ON_ACCELERATORS
 export_fields, program = exported.export_fields, exported.program
 
 
@@ -112,10 +112,16 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Translator:
     text = tokenisers.from_assets(assets)
     sizes = len(text.source.symbols), len(text.target.symbols)
     source, target = text.scheme.languages
+    chip = targets.of_mesh(mesh)
+    network = ConvS2S(
+        *sizes,
+        _saved_architecture(assets),
+        config.model.dropout_rate,
+        config.compute.dtype,
+        Target(chip.platform, chip.fast_dtypes),
+    )
     return Translator(
-        ConvS2S(
-            *sizes, _saved_architecture(assets), config.model.dropout_rate, config.compute.dtype
-        ),
+        network,
         mesh,
         text,
         assets,

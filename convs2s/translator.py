@@ -173,7 +173,8 @@ class Translator:
         members = [self._own, *map(self._partner, dial.ensemble)]
         longest = min(member.model.architecture.longest_source for member in members)
         requests = (self._request(item, n, longest, dial) for n, item in enumerate(inputs, first))
-        results = inference.translate(members, requests, dial.search, dial.values["seed"])
+        devices = self.mesh.local_devices
+        results = inference.translate(members, requests, dial.search, dial.values["seed"], devices)
         for request, found in results:
             pieces, prefix = request.context
             yield answer(found, pieces, prefix, self.tokenisers.target, dial)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from gatework import commands
-from gatework.chips import CHIPS
+from gatework.targets import CHIPS
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Any config field can be set with --config.SECTION.FIELD=VALUE."
@@ -142,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--devices", type=int, required=True, help="chips in all")
     plan.add_argument("--chip", default="v5e", help=f"{', '.join(CHIPS)} (default: v5e)")
+    plan.add_argument("--compile", action="store_true", help="run XLA's compiler, for a GPU")
     plan.set_defaults(run=commands.plan)
 
     convert = verbs.add_parser("convert", help="copy a TFDS dataset from TFRecord")

@@ -66,8 +66,8 @@ def train(args: argparse.Namespace) -> None:
 
 def plan(args: argparse.Namespace) -> None:
     """`gatework plan`."""
-    read_data = "data.path" in args.overrides
-    print(json.dumps(gatework.plan(_config(args), args.devices, args.chip, read_data=read_data)))
+    options = {"compile": args.compile, "read_data": "data.path" in args.overrides}
+    print(json.dumps(gatework.plan(_config(args), args.devices, args.chip, **options)))
 
 
 def convert(args: argparse.Namespace) -> None:

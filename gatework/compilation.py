@@ -9,6 +9,9 @@ import stat
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
+
+from gatework import targets
 
 log = logging.getLogger(__name__)
 
@@ -16,9 +19,10 @@ _MOST_BYTES = 2**30
 _WORTH_KEEPING_SECONDS = 0.1  # Loading a program takes about a tenth as long as compiling it.
 
 
-def jit(function: Any, **options: Any) -> Any:
+def jit(function: Any, mesh: Mesh, **options: Any) -> Any:
     """`jax.jit`. On a CPU, LLVM's top level takes a third longer to compile, and gains nothing."""
-    if jax.default_backend() == "cpu" and not jax.config.values["jax_disable_most_optimizations"]:
+    on_cpu = targets.of_mesh(mesh).platform == "cpu"
+    if on_cpu and not jax.config.values["jax_disable_most_optimizations"]:
         options["compiler_options"] = {"xla_backend_optimization_level": 2}
     return jax.jit(function, **options)
 
@@ -26,6 +30,10 @@ def jit(function: Any, **options: Any) -> Any:
 @functools.cache
 def use_cache() -> None:
     """Turns JAX's persistent cache on, unless the user has set it up or turned it off."""
+    # On several GPUs, cuDNN's attention puts the address of a callback into the program, and so
+    # into its key. The callback's code is JAX's own, whose version is in the key anyway.
+    if "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY" not in os.environ:
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     # Only the first host would write, and hosts must agree on whether to compile.

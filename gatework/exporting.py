@@ -14,16 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh
 
 from gatework import config as configs
-from gatework import trained
+from gatework import mesh as meshes
+from gatework import targets, trained
 from gatework import workdir as workdirs
-from gatework.mesh import AXES
 from gatework.storage import replace_file
 from gatework.task import Exportable, Metrics, Params, Program, Task
 
-PLATFORMS = ("cpu", "cuda", "tpu")
+# An artifact has a path for each platform, which must run on the oldest of its chips.
+_OLDEST = (targets.CPU, targets.CHIPS["t4"], targets.CHIPS["v4"])
+PLATFORMS = tuple(target.platform for target in _OLDEST)
 _MAX_BYTES = 2**31 - 2**24  # The artifact is a FlatBuffer, which ends at 2 GiB.
 
 Arrays = dict[str, jax.Array]
@@ -65,8 +66,9 @@ def export(
     if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(restored.params))) > _MAX_BYTES:
         raise ValueError(f"The parameters take {size / 2**30:.1f} GiB, and an artifact holds 2.")
 
-    on_cpu, elsewhere = (_program(restored, length, on_cpu) for on_cpu in (True, False))
-    exported = _exported(on_cpu, elsewhere, restored.params, batch_size)
+    programs = {target.platform: _program(restored, length, target) for target in _OLDEST}
+    exported = _exported(programs, restored.params, batch_size)
+    on_cpu = programs["cpu"]
     outputs = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     shapes = {"inputs": _described(inputs), "outputs": _described(outputs)}
@@ -86,18 +88,19 @@ def export(
     return {"files": list(map(str, files)), "platforms": list(PLATFORMS), **shapes}
 
 
-def _program(restored: trained.Trained, length: int | None, on_cpu: bool) -> Program:
+def _program(restored: trained.Trained, length: int | None, target: targets.Target) -> Program:
     if not isinstance(task := restored.task, Exportable):
         raise ValueError("This workdir's task cannot be exported; see gatework.task.Exportable.")
     config = copy.deepcopy(restored.run.config)
-    configs.override(config, task.export_fields(config, on_cpu))
-    mesh = Mesh([jax.local_devices()[:1]], AXES)
+    configs.override(config, task.export_fields(config, target.platform == "cpu"))
+    mesh = meshes.abstract(1, 1, target)
     return task.program(restored.task.build_model(config, restored.run.data.assets, mesh), length)
 
 
 def _exported(
-    on_cpu: Program, elsewhere: Program, params: Params, batch_size: int | None
+    programs: Mapping[str, Program], params: Params, batch_size: int | None
 ) -> jax.export.Exported:
+    on_cpu = programs["cpu"]
     rows, free = jax.export.symbolic_shape("batch, length")
     inputs = {
         name: jax.ShapeDtypeStruct((batch_size or rows, *(n or free for n in shape)), dtype)
@@ -108,10 +111,11 @@ def _exported(
     def whole(inputs: Arrays) -> Arrays:
         # Or else compiling would fold each product of parameters, slowly.
         held = lax.optimization_barrier(params)
-        paths = [functools.partial(each.function, held) for each in (on_cpu, elsewhere)]
-        if not batch_size:
-            paths = [functools.partial(_in_chunks, path, on_cpu) for path in paths]
-        return lax.platform_dependent(inputs, cpu=paths[0], default=paths[1])
+        paths: dict[str, Callable[[Arrays], Arrays]] = {}
+        for platform, program in programs.items():
+            path = functools.partial(program.function, held)
+            paths[platform] = path if batch_size else functools.partial(_in_chunks, path, program)
+        return lax.platform_dependent(inputs, **paths)
 
     return jax.export.export(jax.jit(whole), platforms=PLATFORMS)(inputs)
 

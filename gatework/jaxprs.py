@@ -4,12 +4,28 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from jax import lax
 from jax.extend import core
 
 
 def matmul_flops(jaxpr: core.Jaxpr) -> float:
     """FLOPs of the matmuls and convolutions, over all devices; a multiply and an add are two."""
-    total = 0.0
+    return sum(flops for _, flops in _matmuls(jaxpr))
+
+
+def float32_share(jaxpr: core.Jaxpr) -> float:
+    """The share of `matmul_flops` that an accelerator must multiply in full float32."""
+    exact = sum(flops for equation, flops in _matmuls(jaxpr) if _is_exact(equation))
+    return exact / (matmul_flops(jaxpr) or 1)
+
+
+def _is_exact(equation: Any) -> bool:
+    has_float32 = any(variable.aval.dtype == "float32" for variable in equation.invars)
+    return has_float32 and equation.params["precision"] == (lax.Precision.HIGHEST,) * 2
+
+
+def _matmuls(jaxpr: core.Jaxpr) -> Iterator[tuple[Any, float]]:
+    """Yields each matmul or convolution, with the FLOPs of all its runs on all devices."""
     for equation, repeats, devices in _equations(jaxpr):
         shapes = [variable.aval.shape for variable in equation.invars]
         dimensions = equation.params.get("dimension_numbers")
@@ -19,8 +35,7 @@ def matmul_flops(jaxpr: core.Jaxpr) -> float:
             terms = math.prod(shapes[1]) // shapes[1][dimensions.rhs_spec[0]]
         else:
             continue
-        total += 2 * repeats * devices * terms * equation.outvars[0].aval.size
-    return total
+        yield equation, 2.0 * repeats * devices * terms * equation.outvars[0].aval.size
 
 
 def all_to_all_bytes(jaxpr: core.Jaxpr) -> int:

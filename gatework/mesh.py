@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gatework import compilation
+from gatework.targets import Target
 from gatework.task import Model, Params, Sharded
 
 log = logging.getLogger(__name__)
@@ -21,15 +22,18 @@ AXES = ("data", "expert")
 _AUTO = (AxisType.Auto,) * len(AXES)
 
 
-def for_training(expert: int) -> Mesh:
-    """All devices, with exactly `expert` of them along the expert axis."""
-    shape = _shape(jax.device_count(), expert, f"{jax.default_backend()} device(s) here")
-    return Mesh(arrange(jax.devices(), shape), AXES, axis_types=_AUTO)
+def for_training(expert: int, devices: Sequence[Any] | None = None) -> Mesh:
+    """The `devices`, by default all, with exactly `expert` of them along the expert axis."""
+    devices = devices or jax.devices()
+    shape = _shape(len(devices), expert, f"{devices[0].platform} device(s) here")
+    return Mesh(arrange(devices, shape), AXES, axis_types=_AUTO)
 
 
-def abstract(devices: int, expert: int) -> Any:
-    """The same mesh, of devices that are not here."""
-    return AbstractMesh(_shape(devices, expert, "device(s)"), AXES, axis_types=_AUTO)
+def abstract(devices: int, expert: int, target: Target) -> Any:
+    """The same mesh, of chips that are not here."""
+    chip = AbstractDevice(device_kind=target.kind, num_cores=None, platform=target.platform)
+    shape = _shape(devices, expert, "device(s)")
+    return AbstractMesh(shape, AXES, axis_types=_AUTO, abstract_device=chip)
 
 
 def _shape(devices: int, expert: int, what: str) -> tuple[int, int]:
@@ -81,7 +85,7 @@ def row_by_row(function: Callable[..., Any], mesh: Mesh, *fixed: Hashable) -> An
     """Jits `function(*fixed, shared, rows)`; each device runs its own loops over its own rows."""
     bound = functools.partial(function, *fixed)
     sharded = jax.shard_map(bound, mesh=mesh, in_specs=(P(), P(AXES)), out_specs=P(AXES))
-    return compilation.jit(sharded)
+    return compilation.jit(sharded, mesh)
 
 
 def abstract_params(model: Model, mesh: Mesh) -> Params:

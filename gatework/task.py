@@ -193,7 +193,7 @@ class Task(Protocol):
         """Reads and checks the data: for training, or to evaluate a model `trained_on` some."""
 
     def build_model(self, config: ConfigDict, assets: Assets, mesh: Mesh) -> Model:
-        """The model, without reading any data."""
+        """The model, without reading any data. `targets.of_mesh` describes its devices."""
 
 
 @runtime_checkable
@@ -232,10 +232,6 @@ class Probeable(Protocol):
 @runtime_checkable
 class Plannable(Protocol):
     """A `Task` whose training step can be traced without data, for devices that are not here."""
-
-    @property
-    def accelerator_fields(self) -> Mapping[str, Any]:
-        """By dotted key, what each field that picks by hardware comes to on a TPU or GPU."""
 
     def guess_assets(self, config: ConfigDict) -> Assets:
         """Assets with as many classes or words as the config leads one to expect."""
@@ -304,7 +300,7 @@ class Exportable(Protocol):
     """A `Task` whose model can run without this package."""
 
     def export_fields(self, config: ConfigDict, on_cpu: bool) -> Mapping[str, Any]:
-        """By dotted key, the config values for the artifact's CPU path, or for its other one."""
+        """By dotted key, the config values for the artifact's CPU path, or for its other ones."""
 
     def program(self, model: Any, length: int | None) -> Program:
         """Of a model built with those, for inputs of up to `length` tokens if that is fixed."""

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from skim.hardware import Target
+
 State = tuple[jax.Array, ...]  # (c, h) for an LSTM, (h,) for a GRU.
 Gates = Sequence[jax.Array]
 
@@ -69,7 +71,7 @@ class Affine(NamedTuple):
         """The same map without its bias."""
         return self._replace(biases=jax.tree.map(jnp.zeros_like, self.biases))
 
-    def __call__(self, x: jax.Array, precision: lax.Precision | None = None) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, precision: lax.PrecisionLike = None) -> list[jax.Array]:
         """The float32 product of `x` with each block, multiplied in the kernel's dtype."""
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
         return [
@@ -95,10 +97,11 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """A big cell, and small ones of these widths. A width of 0 skips."""
+    """A big cell, and small ones of these widths, on a target device. A width of 0 skips."""
 
     kind: Kind
     small: tuple[int, ...]
+    target: Target
 
     @property
     def head(self) -> int:

@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from skim import masked
+from skim import hardware, masked
 from skim.cells import Cells, Result, Sequences, Weights
 from skim.tuned import inference
 
@@ -24,14 +24,12 @@ def run(
     """Training, given a `temperature`; or else inference, by `implementation` or the hardware's."""
     if implementation not in (None, "tuned", "masked"):
         raise ValueError(f"implementation is {implementation!r}; use tuned or masked.")
-    on_cpu = jax.default_backend() == "cpu"
-    implementation = implementation or ("tuned" if on_cpu else "masked")
+    implementation = implementation or ("tuned" if cells.target.platform == "cpu" else "masked")
     can_tune = temperature is None and sequences.inputs.size
 
     def path(weights: Weights, sequences: Sequences, temperature: jax.Array | None) -> Result:
         if can_tune and implementation == "tuned":
-            # The gate needs full float32. A CPU gives that anyway, and is slower if asked for it.
-            with jax.default_matmul_precision(None if on_cpu else "highest"):
+            with hardware.full_float32(cells.target):
                 return inference.run(cells, weights, sequences)
         return masked.run(cells, weights, sequences, temperature)
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from gatework import trained
+from gatework import targets, trained
 from gatework.config import (
     COUNT,
     FLAG,
@@ -24,11 +25,11 @@ from gatework.data.textfiles import ENCODING
 from gatework.task import Assets, DataRecord, Setting
 from skim.data import vectors
 from skim.data.tokens import Vocabulary, count_words
+from skim.hardware import Target
 from skim.objective import Steering
 from skim.symbols import UNKNOWN
 
 VOCABULARY = "vocabulary.json"
-ON_ACCELERATORS = {"compute.dtype": "bfloat16", "compute.implementation": "masked"}
 _THRESHOLD = between(0, 1)
 # A trained gate is sure of most words, so only extreme thresholds move it far.
 _SWEPT = (1.0, 0.99, 0.9, 0.7, 0.5, 0.3, 0.1, 0.01, 0.001)
@@ -86,10 +87,16 @@ def thresholds(config: ConfigDict, values: Sequence[float]) -> list[Setting]:
     return [Setting({"threshold": t}, {"model.threshold": t}, "threshold") for t in tried]
 
 
-def export_fields(config: ConfigDict, on_cpu: bool) -> dict[str, str]:
+def compute(config: ConfigDict, mesh: Mesh) -> dict[str, Any]:
+    """The fields of a layer that say how it is computed on the devices of `mesh`."""
+    chip = targets.of_mesh(mesh)
+    return {**config.compute.to_dict(), "target": Target(chip.platform, chip.fast_dtypes)}
+
+
+def export_fields(config: ConfigDict, on_cpu: bool) -> dict[str, str | None]:
     """See `gatework.task.Exportable`."""
-    on_a_cpu = {"compute.dtype": "float32", "compute.implementation": "tuned"}
-    return on_a_cpu if on_cpu else ON_ACCELERATORS
+    dtype = None if on_cpu else config.compute.dtype
+    return {"compute.dtype": dtype, "compute.implementation": None}
 
 
 def small_features(config: ConfigDict) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from skim import hardware
 from skim.flops import Flops
 from skim.layers import Carry
 from skim.network import Memory, TextClassifier
@@ -101,7 +102,9 @@ class JumpClassifier(TextClassifier):
             else:
                 memory = lax.cond((start < lengths).any(), read, lambda m, _: m, memory, start)
             last = start + self.run - 1
-            jumps = Jumps(start, *_decide(policy, baseline, memory.carry, key), last + 1 < lengths)
+            with hardware.full_float32(rnn.target):
+                decisions = _decide(policy, baseline, memory.carry, key)
+            jumps = Jumps(start, *decisions, last + 1 < lengths)
             return (memory, jnp.where(jumps.sizes > 0, last + jumps.sizes, lengths)), jumps
 
         first = self.blank(lengths), jnp.zeros_like(lengths)

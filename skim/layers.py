@@ -16,8 +16,9 @@ from flax.linen.recurrent import flip_sequences
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from skim import dispatch, flops
+from skim import dispatch, flops, hardware
 from skim.cells import GRU, LSTM, Affine, Cells, Kind, Sequences, State, Weights
+from skim.hardware import Target
 from skim.parameters import CellParameters, Linear, side_by_side
 from skim.trace import Trace
 
@@ -36,8 +37,9 @@ class SkimRNN(nn.Module):
             every cell and selects. None means tuned on a CPU and masked elsewhere.
         gate_kernel_init: None means `kernel_init`. With zeros, a fresh layer reads every token.
         memory_bias: initial bias of the gate that keeps the state: forget, or a GRU's update.
-        dtype: of the big cell's matmuls. None means float32 on a CPU and bfloat16 elsewhere. The
-            gate, the small cells, the state and the outputs are float32.
+        dtype: of the big cell's matmuls. None means bfloat16 on a TPU and on a GPU from Ampere on,
+            and else float32. The gate, the small cells, the state and the outputs are float32.
+        target: the device that the defaults are chosen for. None means JAX's default device.
     """
 
     kind: ClassVar[Kind]
@@ -55,6 +57,7 @@ class SkimRNN(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     gate_kernel_init: Initializer | None = None
+    target: Target | None = None
 
     @nn.compact
     def __call__(
@@ -152,7 +155,7 @@ class SkimRNN(nn.Module):
                 f"small_features is {self.small_features} and features is {self.features}; use "
                 "whole numbers from 0 to features, and at least 1 for features."
             )
-        return Cells(self.kind, small)
+        return Cells(self.kind, small, self.target or hardware.local_target())
 
     def _first_state(self, carry: Carry | None, batch: tuple[int, ...]) -> State:
         shape, parts = (*batch, self.features), self.kind.parts
@@ -202,7 +205,7 @@ class SkimRNN(nn.Module):
             memory_bias=self.memory_bias,
             param_dtype=self.param_dtype,
         )
-        dtype = self.dtype or (jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
+        dtype = hardware.matmul_dtype(self.dtype, cells.target)
         big = [
             affine._replace(kernels=tuple(kernel.astype(dtype) for kernel in affine.kernels))
             for affine in cell(self.features, name="big")()

@@ -81,8 +81,8 @@ def _scan_jvp(cells: Cells, primals: Any, tangents: Any) -> Any:
     def plus(products: Products, term: int, d_operand: jax.Array) -> Products:
         """With the change that comes of a change in x, for term 0, or in h, for term -1."""
         sums = [list(terms) for terms in products]
-        for terms, pair, precision in zip(sums, linear, step.PRECISIONS, strict=False):
-            terms[term] += pair[term](d_operand, precision)[0]
+        for terms, pair in zip(sums, linear, strict=True):
+            terms[term] += step.apply(cells, pair[term], d_operand)
         return sums
 
     given = plus(step.multiply(cells, d.maps, *_transposed(rows_t)), 0, d_x)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from skim import hardware
 from skim.flops import Flops
 from skim.layers import Carry, SkimRNN
 from skim.symbols import UNKNOWN
@@ -143,4 +144,5 @@ class TextClassifier(nn.Module):
 
     def classify(self, memory: Memory, *, train: bool = False) -> jax.Array:
         """Logits `[B, C]` for what has been read."""
-        return self.head(self.output_dropout(memory.pooled, deterministic=not train))
+        with hardware.full_float32(self.rnn.target):
+            return self.head(self.output_dropout(memory.pooled, deterministic=not train))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from skim import hardware
 from skim.cells import Affine, Cells, State, Weights
 from skim.parameters import side_by_side
 
@@ -18,9 +18,6 @@ from skim.parameters import side_by_side
 Maps = list[tuple[Affine, ...]]
 # For each of those, the products with x and with h; or their sum, if the cell needs no more.
 Products = list[list[jax.Array]]
-
-# Of each of the maps. The gate is float32 on any hardware, and the small cells ride along with it.
-PRECISIONS = None, lax.Precision.HIGHEST
 
 # From here on, one matmul split over threads beats those of x and of h on a thread each.
 _MANY_ROWS = 64
@@ -31,7 +28,7 @@ def maps_of(cells: Cells, weights: Weights) -> Maps:
     big, side = weights[:2], weights[2:]
     if not cells.small:
         return big_cell_alone(weights)
-    if jax.default_backend() == "cpu" and weights.big_input.kernels[0].dtype == jnp.float32:
+    if weights.big_input.kernels[0].dtype == jnp.float32:
         return [tuple(side_by_side(list(both)) for both in zip(big, side, strict=True))]
     return [*big_cell_alone(weights), side]
 
@@ -54,11 +51,16 @@ def multipliers(cells: Cells, maps: Maps, rows: int) -> Maps:
 def multiply(cells: Cells, maps: Maps, x: jax.Array, h: jax.Array) -> Products:
     """For rows `x [B, E]` and `h [B, D]`."""
     products = []
-    for affines, precision in zip(maps, PRECISIONS, strict=False):
+    for affines in maps:
         operands = (x, h) if len(affines) > 1 else (jnp.concatenate([x, h], 1),)
-        terms = [f(operand, precision)[0] for f, operand in zip(affines, operands, strict=True)]
+        terms = [apply(cells, f, operand) for f, operand in zip(affines, operands, strict=True)]
         products.append([functools.reduce(jnp.add, terms)] if cells.kind.adds else terms)
     return products
+
+
+def apply(cells: Cells, affine: Affine, rows: jax.Array) -> jax.Array:
+    """Applies a map of one block, multiplying in its kernel's dtype on any device."""
+    return affine(rows, hardware.matmul_precision(affine.kernels[0].dtype, cells.target))[0]
 
 
 def read(cells: Cells, products: Products, state: State) -> State:

@@ -58,7 +58,6 @@ rules = fields.RULES | {
 }
 
 later_fields = {"jump.enabled": False, "jump.run": 8, "jump.longest": 10, "jump.count": 3}
-accelerator_fields = fields.ON_ACCELERATORS
 export_fields, program = fields.export_fields, exported.program
 
 
@@ -110,7 +109,7 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Classifier:
         options.features,
         () if jump.enabled else fields.small_features(config),
         memory_bias=options.memory_bias,
-        **config.compute.to_dict(),
+        **fields.compute(config, mesh),
     )
     jumping = functools.partial(
         JumpClassifier, run=jump.run, longest_jump=jump.longest, jumps=jump.count

@@ -10,17 +10,15 @@ from ml_collections import ConfigDict
 from gatework.task import Params, Program
 from vmoe_jax.classifier import Classifier, probabilities, scaled
 
-ON_ACCELERATORS = {
-    "compute.dtype": "bfloat16",
-    "compute.attention": "xla",  # cuDNN's cannot be lowered without a GPU.
-    "compute.layout": "buffers",
-}
-_ON_CPU = {"compute.dtype": "float32", "compute.attention": "cpu", "compute.layout": "tiles"}
-
 
 def export_fields(config: ConfigDict, on_cpu: bool) -> dict[str, Any]:
     """See `gatework.task.Exportable`. No answer may depend on the rest of its batch."""
-    return {**(_ON_CPU if on_cpu else ON_ACCELERATORS), "model.inference_group_images": 1}
+    return {
+        "compute.dtype": None if on_cpu else config.compute.dtype,
+        "compute.attention": None,
+        "compute.layout": "tiles" if on_cpu else None,
+        "model.inference_group_images": 1,
+    }
 
 
 def program(model: Classifier, length: int | None) -> Program:

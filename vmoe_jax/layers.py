@@ -14,13 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from vmoe_jax import hardware
+from vmoe_jax import attention, hardware
+from vmoe_jax.hardware import Target
 
 KERNEL_INIT = nn.initializers.xavier_uniform()
 BIAS_INIT = nn.initializers.normal(1e-6)
-
-# From this many attention scores per image, a CPU gains by keeping one image's scores in its cache.
-_SCORES_WORTH_A_LOOP = 2**18
 
 
 def _exact_gelu(x: jax.Array) -> jax.Array:
@@ -51,6 +49,7 @@ class Dense(nn.Module):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     dtype: DTypeLike
+    target: Target
     kernel_init: Callable[..., jax.Array] = KERNEL_INIT
     bias_init: Callable[..., jax.Array] = nn.initializers.zeros
     add_bias: bool = True  # If False, the bias is a parameter all the same.
@@ -65,7 +64,9 @@ class Dense(nn.Module):
         )
         bias = self.param("bias", self.bias_init, self.outputs, jnp.float32)
         features, kernel, bias = (x.astype(self.dtype) for x in (features, kernel, bias))
-        rows = features.reshape(-1, matrix[0]) @ kernel.reshape(matrix)
+        precision = hardware.matmul_precision(self.dtype, self.target)
+        rows = features.reshape(-1, matrix[0])
+        rows = jnp.matmul(rows, kernel.reshape(matrix), precision=precision)
         if self.add_bias:
             rows += bias.reshape(1, -1)
         return rows.reshape(*features.shape[:-1], -1)
@@ -118,12 +119,13 @@ class Mlp(nn.Module):
 
     mlp_dim: int
     dtype: DTypeLike
+    target: Target
     activation: Callable[[jax.Array], jax.Array]
     dropout_rate: float = 0.0
 
     @nn.compact
     def __call__(self, tokens: jax.Array, *, train: bool = False) -> jax.Array:
-        dense = functools.partial(Dense, dtype=self.dtype, bias_init=BIAS_INIT)
+        dense = functools.partial(Dense, dtype=self.dtype, target=self.target, bias_init=BIAS_INIT)
         dropout = nn.Dropout(self.dropout_rate, deterministic=not train)
         width, hidden_width = tokens.shape[-1:], (self.mlp_dim,)
         # Autodiff would keep several arrays of the hidden layer's size for the activation alone.
@@ -136,31 +138,25 @@ class Attention(nn.Module):
 
     num_heads: int
     dtype: DTypeLike
+    target: Target
     kernel: str | None = None
 
     @nn.compact
     def __call__(self, queries: jax.Array, tokens: jax.Array) -> jax.Array:
         width = tokens.shape[-1]
         heads = (self.num_heads, width // self.num_heads)
+        dense = functools.partial(Dense, dtype=self.dtype, target=self.target)
 
         def project(name: str, inputs: jax.Array) -> jax.Array:
             # The keys' bias cancels in the softmax. Added, it would get rounding noise for a
             # gradient, which Adam scales up to steps that differ from one mesh to another.
-            outputs = Dense((width,), heads, self.dtype, add_bias=name != "key", name=name)(inputs)
+            outputs = dense((width,), heads, add_bias=name != "key", name=name)(inputs)
             return outputs.reshape(*inputs.shape[:-1], *heads)  # [B, T, H, W]
 
         query = project("query", queries)
         key, value = project("key", tokens), project("value", tokens)
-        kernel = hardware.attention_kernel(self.kernel, self.dtype, head_width=heads[1])
-        if kernel == "cpu":
-            mixed = _attend_on_cpu(query, key, value)
-        else:
-            # A lone query has no score matrix for cuDNN to save.
-            fused = kernel == "cudnn" and query.shape[1] > 1
-            mixed = jax.nn.dot_product_attention(
-                query, key, value, implementation="cudnn" if fused else "xla"
-            )
-        return Dense(heads, (width,), self.dtype, name="out")(mixed.reshape(queries.shape))
+        mixed = attention.attend(query, key, value, self.kernel, self.target)
+        return dense(heads, (width,), name="out")(mixed.reshape(queries.shape))
 
 
 class AttentionPool(nn.Module):
@@ -169,6 +165,7 @@ class AttentionPool(nn.Module):
     num_heads: int
     mlp_dim: int
     dtype: DTypeLike
+    target: Target
     activation: Callable[[jax.Array], jax.Array]
     attention: str | None = None
     epsilon: float = 1e-6
@@ -177,32 +174,13 @@ class AttentionPool(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         probe = self.param("probe", KERNEL_INIT, (1, 1, tokens.shape[-1]))
         attend = Attention(
-            self.num_heads, self.dtype, self.attention, name="MultiHeadDotProductAttention"
+            self.num_heads, self.dtype, self.target, self.attention, name="MultiHeadDotProductAttention"
         )
         pooled = attend(one_per_image(probe, tokens), tokens).astype(jnp.float32)
-        mlp = Mlp(self.mlp_dim, self.dtype, self.activation, name="Mlp")
+        mlp = Mlp(self.mlp_dim, self.dtype, self.target, self.activation, name="Mlp")
         return (pooled + mlp(LayerNorm(self.epsilon, name="LayerNorm")(pooled)))[:, 0]
 
 
 def one_per_image(token: jax.Array, tokens: jax.Array) -> jax.Array:
     """Repeats `token [1, 1, D]` to `[B, 1, D]`, sharded like `tokens [B, T, D]`."""
     return jnp.zeros_like(tokens[:, :1]) + token
-
-
-def _attend_on_cpu(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    _, queries, heads, _ = query.shape
-    on_one_device = jax.typeof(query).sharding.mesh.size <= 1
-    if on_one_device and heads * queries * key.shape[1] >= _SCORES_WORTH_A_LOOP:
-        # Computing the scores again costs less than fetching them from memory.
-        attend = jax.checkpoint(lambda image: _attend(*image), prevent_cse=False)
-        return lax.map(attend, (query, key, value))
-    return _attend(query, key, value)
-
-
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    # With heads first, both products are plain batched matmuls, which XLA's CPU kernels fuse.
-    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))  # [..., H, T, W]
-    scores = ((query * query.shape[-1] ** -0.5) @ key.swapaxes(-1, -2)).astype(jnp.float32)
-    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = (weights.astype(value.dtype) @ value) / weights.sum(-1, keepdims=True)
-    return mixed.astype(value.dtype).swapaxes(-2, -3)

@@ -22,6 +22,7 @@ from vmoe_jax.experts.dispatch import Routed
 from vmoe_jax.experts.mlp import ExpertMlp, Weights
 from vmoe_jax.experts.params import Experts, Router, SoftRouter
 from vmoe_jax.experts.slots import Slots, run_slots
+from vmoe_jax.hardware import Target
 
 ROUTERS = ("top_k", "expert_choice", "soft")
 _OPTIONAL_NUMBERS = (
@@ -94,8 +95,8 @@ class MoE(nn.Module):
         gshard_weight: weight of `Aux.gshard_loss`.
         dropout_rate: dropout on each expert's hidden layer and output, in training.
         activation: the experts' nonlinearity.
-        dtype: of the experts' matmuls. None means float32 on a CPU, else bfloat16. Routing is
-            always float32.
+        dtype: of the experts' matmuls. None means bfloat16 on a TPU and on a GPU from Ampere on,
+            and else float32. Routing is always float32.
         layout: "tiles" or "buffers" (see `vmoe_jax.experts`). None picks by hardware and
             capacity. Experts that span devices always use buffers.
         mesh: devices to split tokens and experts over. None takes the mesh of the input, if any.
@@ -108,6 +109,7 @@ class MoE(nn.Module):
             and makes each sequence a group for "expert_choice".
         slots_per_expert: of the soft router.
         causal: refuse any routing in which later tokens can affect earlier ones.
+        target: the device that the defaults are chosen for. None means JAX's default device.
     """
 
     num_experts: int
@@ -132,6 +134,7 @@ class MoE(nn.Module):
     inference_group_size: int | None = None
     slots_per_expert: int = 4
     causal: bool = False
+    target: Target | None = None
 
     @nn.compact
     def __call__(
@@ -182,7 +185,8 @@ class MoE(nn.Module):
             outputs, aux = run(mesh, _Call(tokens, *operands), train, first_only)
             return outputs.astype(tokens.dtype), aux if return_gates else aux._replace(gates=None)
 
-        weights = jax.tree.map(lambda w: jnp.asarray(w, hardware.matmul_dtype(self.dtype)), weights)
+        dtype = hardware.matmul_dtype(self.dtype, self._target())
+        weights = jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)
         return sharding.with_auto_axes(
             mix, mesh, tokens, logits, mask, weights, noise_key, dropout_key
         )
@@ -191,6 +195,15 @@ class MoE(nn.Module):
     def routes_alone(self, *, train: bool) -> bool:
         """Whether a token's output is independent of all other tokens."""
         return self.router == "top_k" and self._binding_capacity(train) is None
+
+    @nn.nowrap
+    def _target(self) -> Target:
+        return self.target or hardware.local_target()
+
+    @nn.nowrap
+    def _mlp(self, weights: Weights) -> ExpertMlp:
+        precision = hardware.matmul_precision(weights.up.kernel.dtype, self._target())
+        return ExpertMlp(self.activation, self.dropout_rate, precision)
 
     @nn.nowrap
     def _capacity(self, train: bool) -> float | None:
@@ -286,11 +299,13 @@ class MoE(nn.Module):
     def _run_queues(
         self, mesh: sharding.AnyMesh, weights: Weights, routed: Routed, max_queue: int
     ) -> jax.Array:
-        mlp, axis = ExpertMlp(self.activation, self.dropout_rate), self._axis_in_use(mesh)
+        mlp = self._mlp(weights)
+        axis = self._axis_in_use(mesh)
         mean_queue = routed.experts.size / (sharding.device_count(mesh) * self.num_experts)
         # With under one token each, most experts are idle, and tiles do not read their weights.
         fill = mean_queue >= 1 and max_queue <= buffers.round_slots(mean_queue)
-        if hardware.expert_layout(self.layout, buffers_fill=fill) == "tiles" and axis is None:
+        layout = hardware.expert_layout(self.layout, self._target(), buffers_fill=fill)
+        if layout == "tiles" and axis is None:
             run = functools.partial(tiles.run_tiles, mlp, max_queue=max_queue)
         else:
             run = functools.partial(buffers.run_buffers, mlp, max_queue=max_queue, expert_axis=axis)
@@ -303,9 +318,10 @@ class MoE(nn.Module):
         groups = self._groups(call.mask, train)
         valid, logits = groups.split(call.mask), groups.split(call.logits)
         tokens, zero = jnp.maximum(valid.sum(), 1), jnp.zeros((), jnp.float32)
+        mlp = self._mlp(call.weights)
         plan: soft.Blends | expert_choice.Picks
         if self.router == "soft":
-            plan = soft.blend_tokens(logits, valid, self.num_experts)
+            plan = soft.blend_tokens(logits, valid, self.num_experts, mlp.precision)
             load, dropped = plan.gates.sum((0, 1)) / tokens, zero
         else:
             plan = expert_choice.pick_tokens(
@@ -319,7 +335,7 @@ class MoE(nn.Module):
 
         with jax.named_scope("dispatch"):
             inputs = plan.dispatch(groups.split(call.tokens).astype(call.weights.up.kernel.dtype))
-        mlp, axis = ExpertMlp(self.activation, self.dropout_rate), self._axis_in_use(mesh)
+        axis = self._axis_in_use(mesh)
         run = functools.partial(run_slots, mlp, expert_axis=axis)
         slots = Slots(inputs, call.dropout_seeds(*inputs.shape[:-1]))
         outputs = plan.combine(sharding.on_each_device(run, mesh, axis, call.weights, slots))

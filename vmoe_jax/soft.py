@@ -15,10 +15,12 @@ class Blends(NamedTuple):
     Attributes:
         inward: of each token in each slot's input; sums to 1 over S.
         outward: of each slot's output in each token's; sums to 1 over E and C.
+        precision: of the matmuls that apply them.
     """
 
     inward: jax.Array
     outward: jax.Array
+    precision: str | None
 
     @property
     def gates(self) -> jax.Array:
@@ -27,20 +29,22 @@ class Blends(NamedTuple):
 
     def dispatch(self, tokens: jax.Array) -> jax.Array:
         """`[G, S, D]` to `[G, E, C, D]`."""
-        return jnp.einsum("gsec,gsd->gecd", self.inward.astype(tokens.dtype), tokens)
+        inward = self.inward.astype(tokens.dtype)
+        return jnp.einsum("gsec,gsd->gecd", inward, tokens, precision=self.precision)
 
     def combine(self, outputs: jax.Array) -> jax.Array:
         """`[G, E, C, D]` to `[G, S, D]`."""
-        return jnp.einsum("gsec,gecd->gsd", self.outward.astype(outputs.dtype), outputs)
+        outward = self.outward.astype(outputs.dtype)
+        return jnp.einsum("gsec,gecd->gsd", outward, outputs, precision=self.precision)
 
 
 @jax.named_scope("routing")
-def blend_tokens(logits: jax.Array, valid: jax.Array, num_experts: int) -> Blends:
+def blend_tokens(logits: jax.Array, valid: jax.Array, num_experts: int, precision: str | None) -> Blends:
     """Takes the softmax of `logits [G, S, E * C]` both ways, over the `valid [G, S]` tokens."""
     valid = valid[..., None]
     # A finite floor, so that a sequence of padding alone puts no NaN into the gradient.
     inward = jax.nn.softmax(jnp.where(valid, logits, jnp.finfo(logits.dtype).min), axis=1)
     shape = (*logits.shape[:2], num_experts, -1)
-    return Blends(
-        *(jnp.where(valid, x, 0).reshape(shape) for x in (inward, jax.nn.softmax(logits)))
-    )
+    inward = jnp.where(valid, inward, 0).reshape(shape)
+    outward = jnp.where(valid, jax.nn.softmax(logits), 0).reshape(shape)
+    return Blends(inward, outward, precision)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from gatework import config as configs
+from gatework import targets
 from gatework.config import COUNT, FLAG, FRACTION, NON_NEGATIVE, POSITIVE, TEXT, between, one_of
 from gatework.data.splitting import held_out_shares
 from gatework.task import Assets, DataRecord, Labelled
@@ -22,6 +23,7 @@ from vmoe_jax.classifier import CLASSES, Classifier
 from vmoe_jax.data.batches import Batch, ImageBatches, shapes
 from vmoe_jax.data.dataset import Known, open_dataset
 from vmoe_jax.data.transforms import RESAMPLING, RESIZING, Augmentation, Framing
+from vmoe_jax.hardware import Target
 from vmoe_jax.layers import ACTIVATIONS
 from vmoe_jax.moe import ROUTERS
 from vmoe_jax.vit import SIZES, VMoE
@@ -85,7 +87,6 @@ later_fields = {
     "loss.name": "softmax",
 }
 
-accelerator_fields = exported.ON_ACCELERATORS
 sweep, export_fields, program = dial.sweep, exported.export_fields, exported.program
 
 
@@ -157,6 +158,8 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Classifier:
     fields["activation"] = ACTIVATIONS[fields["activation"]]
     if sigmoid := config.loss.name == "sigmoid":
         fields["head_bias"] = -math.log(len(classes) or 1)  # Each class starts at about its prior.
+    chip = targets.of_mesh(mesh)
+    fields["target"] = Target(chip.platform, chip.fast_dtypes, chip.has_cudnn)
     network = VMoE(num_classes=len(classes), mesh=mesh, **fields, **config.compute.to_dict())
     mixup, batch_size = config.augment.mixup, config.train.eval_batch_size
     return Classifier(network, mesh, classes, _framing(config), mixup, batch_size, sigmoid, _page)

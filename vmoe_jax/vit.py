@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from vmoe_jax import hardware, layers
 from vmoe_jax.experts.sharding import AnyMesh
+from vmoe_jax.hardware import Target
 from vmoe_jax.moe import Aux, MoE
 
 # Keyword arguments for `VMoE`. The first three suit small data and a CPU; the rest are the paper's.
@@ -131,6 +132,7 @@ class VMoE(nn.Module):
     slots_per_expert: int = 4
     epsilon: float = 1e-6
     head_bias: float = 0.0
+    target: Target | None = None
 
     @nn.compact
     def __call__(
@@ -148,10 +150,11 @@ class VMoE(nn.Module):
         """
         chex.assert_rank(images, 4)
         self._check(images)
-        dtype = hardware.matmul_dtype(self.dtype)
+        target = self.target or hardware.local_target()
+        dtype = hardware.matmul_dtype(self.dtype, target)
         patch = (self.patch_size, self.patch_size, images.shape[-1])
         embed = layers.Dense(
-            patch, (self.width,), dtype, nn.initializers.lecun_normal(), name="embedding"
+            patch, (self.width,), dtype, target, nn.initializers.lecun_normal(), name="embedding"
         )
         tokens = embed(layers.to_patches(images, self.patch_size)).astype(jnp.float32)
         if self.pooling == "token":
@@ -161,18 +164,20 @@ class VMoE(nn.Module):
             chex.assert_shape(mask, images.shape[:1])
             mask = jnp.broadcast_to(mask[:, None], tokens.shape[:2])
 
-        tokens, aux = self._encoder(dtype, tokens.shape[1], train, return_gates)(tokens, mask)
+        encoder = self._encoder(dtype, target, tokens.shape[1], train, return_gates)
+        tokens, aux = encoder(tokens, mask)
 
         if self.pooling == "attention":
-            fields = (self.num_heads, self.mlp_dim, dtype, self.activation, self.attention)
+            fields = (self.num_heads, self.mlp_dim, dtype, target, self.activation, self.attention)
             features = layers.AttentionPool(*fields, self.epsilon, name="MapHead")(tokens)
         else:
             features = tokens.mean(1)  # With a class token, the encoder returns no other.
+        dense = functools.partial(nn.Dense, precision=hardware.matmul_precision("float32", target))
         if self.pre_logits:
-            features = jnp.tanh(nn.Dense(self.pre_logits, name="pre_logits")(features))
+            features = jnp.tanh(dense(self.pre_logits, name="pre_logits")(features))
         if not self.num_classes:
             return Output(features[:, :0], features, aux)
-        head = nn.Dense(
+        head = dense(
             self.num_classes,
             kernel_init=nn.initializers.zeros,
             bias_init=nn.initializers.constant(self.head_bias),
@@ -182,7 +187,7 @@ class VMoE(nn.Module):
 
     @nn.nowrap
     def _encoder(
-        self, dtype: DTypeLike, length: int, train: bool, return_gates: bool
+        self, dtype: DTypeLike, target: Target, length: int, train: bool, return_gates: bool
     ) -> "_Encoder":
         expert_dropout = self.expert_dropout_rate
         moe = functools.partial(
@@ -201,6 +206,7 @@ class VMoE(nn.Module):
             dropout_rate=self.dropout_rate if expert_dropout is None else expert_dropout,
             activation=self.activation,
             dtype=dtype,
+            target=target,
             layout=self.layout,
             mesh=self.mesh,
             expert_axis=self.expert_axis,
@@ -212,9 +218,9 @@ class VMoE(nn.Module):
         )
         block = functools.partial(
             nn.remat(_Block) if self.remat else _Block,
-            attention=functools.partial(layers.Attention, self.num_heads, dtype, self.attention),
+            attention=functools.partial(layers.Attention, self.num_heads, dtype, target, self.attention),
             mlp=functools.partial(
-                layers.Mlp, self.mlp_dim, dtype, self.activation, self.dropout_rate
+                layers.Mlp, self.mlp_dim, dtype, target, self.activation, self.dropout_rate
             ),
             dropout_rate=self.dropout_rate,
             epsilon=self.epsilon,

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from convs2s import hardware
 from convs2s.decoding import candidates
 from convs2s.decoding.candidates import Candidates, largest, pick
 from convs2s.decoding.options import SearchOptions
@@ -26,8 +27,6 @@ from convs2s.symbols import EOS, PAD
 
 Variables = Mapping[str, Any]
 
-# Hypotheses in a step, and tokens in a pass of the encoder, that keep the hardware busy.
-_CPU_ROWS, _ACCELERATOR_ROWS = (160, 512), (2560, 8192)
 _SLOTS_TO_NARROW = 16  # With fewer, a second copy of the decoder would not repay its compilation.
 
 
@@ -110,9 +109,9 @@ def _search(
     prefix: jax.Array | None,
     key: jax.Array | None,
 ) -> Hypotheses:
-    rows, tile = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+    rows, tile = hardware.search_sizes(models[0].target or hardware.local_target())
     members: list[Any] = [
-        functools.partial(model.apply, fold_weight_norm(tree))
+        functools.partial(model.apply, fold_weight_norm(tree, model.target))
         for model, tree in zip(models, variables, strict=True)
     ]
     encoders = [functools.partial(member, method="encode") for member in members]

@@ -53,7 +53,7 @@ class Loop:
     reporter: Reporter
 
     def __post_init__(self) -> None:
-        self._meter = Meter(self.config.train.batch_size)
+        self._meter = Meter(self.config.train.batch_size, self.mesh)
         self._flops: dict[tuple[tuple[int, ...], ...], float] = {}  # By the shapes of a batch.
 
     def run(self, state: State, start: int, must_stop: Callable[[int], bool]) -> None:

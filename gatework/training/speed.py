@@ -7,18 +7,19 @@ from typing import Any
 
 import jax
 from etils import epath
+from jax.sharding import Mesh
 
-from gatework import chips, hosts
+from gatework import hosts, targets
 from gatework.task import Batch, Metrics
 
 
 class Meter:
     """Throughput since it was last read, without the time spent in `paused`."""
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self, batch_size: int, mesh: Mesh) -> None:
         self._batch_size = batch_size
-        peak = chips.peak_flops(jax.local_devices()[0].device_kind)
-        self._peak = peak and peak * jax.device_count()
+        rates = targets.of_mesh(mesh).rates
+        self._peak = rates and rates.flops * mesh.size
         self._restart()
 
     def _restart(self) -> None:

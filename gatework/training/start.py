@@ -11,7 +11,7 @@ from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from gatework import compilation, hosts, locking
+from gatework import compilation, hosts, locking, targets
 from gatework import config as configs
 from gatework import mesh as meshes
 from gatework import task as tasks
@@ -163,8 +163,8 @@ def _run(setup: _Setup, path: epath.Path, guard: locking.Guard, start: int, stat
     log.info(
         "Training %s parameters on %d %s device(s).",
         f"{sum(leaf.size for leaf in jax.tree.leaves(state['params'])):,}",
-        jax.device_count(),
-        jax.default_backend(),
+        setup.mesh.size,
+        targets.of_mesh(setup.mesh).kind,
     )
     with hosts.together():
         if hosts.is_leader():

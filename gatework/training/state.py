@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from ml_collections import ConfigDict
 
-from gatework import compilation, jaxprs
+from gatework import compilation, jaxprs, targets
 from gatework import mesh as meshes
 from gatework.task import Batch, Counted, Divisible, Metrics, Model, Params
 from gatework.training import plateau
@@ -66,8 +66,8 @@ class Stepper:
             functools.partial(_in_turn, *self._halves), out_shardings=of_state, donate_argnums=0
         )
         self._programs = (
-            compilation.jit(self._halves[0], out_shardings=of_gradient),
-            compilation.jit(self._halves[1], out_shardings=of_state, donate_argnums=0),
+            compilation.jit(self._halves[0], mesh, out_shardings=of_gradient),
+            compilation.jit(self._halves[1], mesh, out_shardings=of_state, donate_argnums=0),
         )
 
     def step(self, state: State, batch: Batch, index: np.int32) -> tuple[State, Metrics]:
@@ -76,7 +76,7 @@ class Stepper:
         A CPU spends almost half of a compilation on the optimizer, so there that is a program of
         its own, which batches of every shape share.
         """
-        if jax.default_backend() == "cpu":
+        if targets.of_mesh(self.mesh).platform == "cpu":
             return _in_turn(*self._programs, state, batch, index)
         return self._whole_step(state, batch, index)
 
@@ -91,7 +91,8 @@ class Stepper:
             opt_state = self._optimizer.init(self.trainable(params))
             return {"params": params, "opt_state": opt_state, **self._extras}
 
-        state = compilation.jit(initialise, out_shardings=meshes.shardings(self.abstract))()
+        of_state = meshes.shardings(self.abstract)
+        state = compilation.jit(initialise, self.mesh, out_shardings=of_state)()
         if from_workdir:
             state["params"] = warm_start(
                 state["params"], self._model, self._task, from_workdir, given

@@ -34,7 +34,6 @@ rules = fields.RULES | {
     "train.skim_from": FRACTION,
 }
 
-accelerator_fields = fields.ON_ACCELERATORS
 export_fields, program = fields.export_fields, exported.program
 
 
@@ -96,7 +95,7 @@ def build_model(config: ConfigDict, assets: Assets, mesh: Mesh) -> Answerer:
         fields.small_features(config),
         options.layers,
         options.dropout_rate,
-        **config.compute.to_dict(),
+        **fields.compute(config, mesh),
     )
     return Answerer(
         network,

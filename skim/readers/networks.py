@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from skim import hardware
+from skim.hardware import Target
 from skim.layers import Bidirectional, SkimLSTM
 from skim.readers.attention import MASKED, Attention, average
 from skim.readers.embedding import Embedding, Words
@@ -46,7 +48,7 @@ class Reader(nn.Module, abc.ABC):
         small_features: as in `SkimLSTM`; an empty tuple gives plain LSTMs.
         layers: bidirectional ones, after the attention.
         dropout_rate: of their inputs and outputs, alike for a whole text.
-        implementation: as in `SkimLSTM`, and so is `dtype`.
+        implementation: as in `SkimLSTM`, and so are `dtype` and `target`.
     """
 
     attends_both_ways: ClassVar[bool]
@@ -58,12 +60,20 @@ class Reader(nn.Module, abc.ABC):
     dropout_rate: float = 0.0
     implementation: str | None = None
     dtype: DTypeLike | None = None
+    target: Target | None = None
 
     @nn.compact
     def __call__(
         self, passage: Words, question: Words, *, train: bool = False, **options: Any
     ) -> Reading:
         """`options` go to the LSTMs. Training needs the random streams "skim" and "dropout"."""
+        with hardware.full_float32(self.target):
+            return self._read(passage, question, train, options)
+
+    @nn.nowrap
+    def _read(
+        self, passage: Words, question: Words, train: bool, options: dict[str, Any]
+    ) -> Reading:
         run = _Pass(self, passage, options | {"train": train})
         encoder = run.layer("encoder")
         whole: dict[str, Any] = run.options | {"threshold": 1.0, "seq_lengths": question.lengths}
@@ -91,6 +101,7 @@ class Reader(nn.Module, abc.ABC):
             gate_kernel_init=nn.initializers.zeros,
             memory_bias=1.0,
             dtype=self.dtype,
+            target=self.target,
             parent=None,
         )
 

@@ -64,7 +64,7 @@ def _while_all_read(
     cells: Cells, weights: Weights, sequences: Sequences, is_likely: jax.Array
 ) -> Begun:
     """Runs the big cell and the gate alone, up to the first step at which any row skims."""
-    skipping = Cells(cells.kind, (0,) * len(cells.small))
+    skipping = Cells(cells.kind, (0,) * len(cells.small), cells.target)
     take = _stepper(skipping, Weights(*weights[:2], *weights.gate(cells)), sequences)
 
     def turn(carry: tuple[Begun, jax.Array]) -> tuple[Begun, jax.Array]:

@@ -17,9 +17,6 @@ class Linear(NamedTuple):
     kernel: jax.Array
     bias: jax.Array
 
-    def __call__(self, rows: jax.Array) -> jax.Array:
-        return rows @ self.kernel + self.bias[..., None, :]
-
 
 class Weights(NamedTuple):
     """The two layers of one expert, or of a stack of experts."""
@@ -33,9 +30,14 @@ class ExpertMlp(NamedTuple):
 
     activation: Callable[[jax.Array], jax.Array]
     dropout_rate: float
+    precision: str | None
 
     def __call__(self, weights: Weights, rows: jax.Array, seeds: jax.Array | None) -> jax.Array:
-        return self.finish(weights.down, weights.up(rows), seeds)
+        return self.finish(weights.down, self.project(weights.up, rows), seeds)
+
+    def project(self, layer: Linear, rows: jax.Array) -> jax.Array:
+        """Applies one of the two layers."""
+        return jnp.matmul(rows, layer.kernel, precision=self.precision) + layer.bias[..., None, :]
 
     def finish(self, down: Linear, hidden: jax.Array, seeds: jax.Array | None) -> jax.Array:
         """Maps pre-activations `[R, F]` to outputs `[R, D]`.
@@ -46,7 +48,7 @@ class ExpertMlp(NamedTuple):
         # Autodiff would keep several arrays of the hidden layer's size for the activation alone.
         hidden = jax.checkpoint(self.activation)(hidden)
         if seeds is None:
-            return down(hidden)
+            return self.project(down, hidden)
         hidden_width, width = down.kernel.shape[-2:]
         keep_rate = 1 - self.dropout_rate
 
@@ -55,5 +57,5 @@ class ExpertMlp(NamedTuple):
             return jax.random.bernoulli(key, keep_rate, (hidden_width + width,))
 
         keep = jnp.vectorize(draw, signature="(s)->(n)")(seeds)
-        output = down(jnp.where(keep[..., :hidden_width], hidden / keep_rate, 0))
+        output = self.project(down, jnp.where(keep[..., :hidden_width], hidden / keep_rate, 0))
         return jnp.where(keep[..., hidden_width:], output / keep_rate, 0)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vmoe_jax.experts.dispatch import Queues, Routed, Seating, combine, dispatch, form_queues
-from vmoe_jax.experts.mlp import ExpertMlp, Linear, Weights
+from vmoe_jax.experts.mlp import ExpertMlp, Weights
 
 Carry = TypeVar("Carry")
 
@@ -92,7 +92,7 @@ def _forward(
         def run_tile(start: jax.Array, carry: Any) -> Any:
             outputs, hiddens = carry
             tile_rows, tile_seeds = _read((rows, seeds), start, tile)
-            hidden = up(tile_rows)
+            hidden = mlp.project(up, tile_rows)
             output = mlp.finish(down, hidden, tile_seeds)
             return _write(outputs, output, start), _write(hiddens, hidden, start)
 
@@ -120,7 +120,7 @@ def _backward(mlp: ExpertMlp, tile: int, saved: Any, d_outputs: jax.Array) -> An
             # The forward matmuls that these two calls trace are dead code, and never run.
             finish = functools.partial(mlp.finish, seeds=tile_seeds)
             d_down, d_hidden = jax.vjp(finish, down, hidden)[1](d_output)
-            d_up, d_tile = jax.vjp(Linear.__call__, up, tile_rows)[1](d_hidden)
+            d_up, d_tile = jax.vjp(mlp.project, up, tile_rows)[1](d_hidden)
             return _write(d_rows, d_tile, start), jax.tree.map(
                 jnp.add, d_own, Weights(d_up, d_down)
             )
