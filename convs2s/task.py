@@ -24,6 +24,7 @@ from convs2s.model import ConvS2S
 from convs2s.symbols import FIRST_WORD
 from convs2s.text import learning, tokenisers
 from convs2s.translator import Translator
+from convs2s.trial import trial as trial
 from gatework import targets, workdir
 from gatework.config import COUNT, FLAG, FRACTION, TEXT, one_of
 from gatework.data.splitting import held_out_shares

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gatework import config
+    from gatework.checking.report import check
     from gatework.evaluation import evaluate
     from gatework.explaining import explain
     from gatework.exporting import export
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from gatework.training.start import train
 
 __all__ = [
+    "check",
     "config",
     "evaluate",
     "explain",
@@ -29,6 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "check": "checking.report",
     "evaluate": "evaluation",
     "explain": "explaining",
     "export": "exporting",

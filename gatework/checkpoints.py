@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from gatework import hosts, storage
+from gatework import failures, hosts, storage
 from gatework.task import Metrics, Params
 from gatework.trees import misfit
 from gatework.workdir import CHECKPOINTS, DAMAGED
@@ -107,13 +107,16 @@ class Checkpoints:
         """Raises `DamagedError` on every host, if any of them cannot read its part."""
         # Orbax would have the hosts that can read theirs wait for the one that cannot.
         alone = ocp.Context()
-        alone.multiprocessing.primary_host = jax.process_index()
-        alone.multiprocessing.active_processes = {jax.process_index()}
+        here = ocp.multihost.process_index()  # On a TPU pod, `jax.process_index()` is another.
+        alone.multiprocessing.primary_host = here
+        alone.multiprocessing.active_processes = {here}
         path, failure = self._directory / str(step), None
         try:
             with alone:
                 yield path
         except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+            if failures.message_for(error):  # The machine is at fault, and not the checkpoint.
+                raise
             failure = error
         if causes := [cause for cause in hosts.gather(failure and _brief(failure)) if cause]:
             raise DamagedError(path, causes[0]) from failure

@@ -7,7 +7,7 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
-from gatework import commands
+from gatework import commands, failures
 from gatework.targets import CHIPS
 
 _OVERRIDE = "--config."
@@ -15,7 +15,7 @@ _OVERRIDE_HELP = "Any config field can be set with --config.SECTION.FIELD=VALUE.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0, or 2 for a user's mistake, or 1 if training diverged."""
+    """Runs a command. Returns 0, or 2 for a user's mistake, or 1 for a failed check or run."""
     log = logging.getLogger("gatework")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
     log.setLevel(logging.INFO)
@@ -23,23 +23,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        args.run(args)
+        status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would flush again at exit, and fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, OSError, FloatingPointError) as error:
-        if os.environ.get("GATEWORK_TRACEBACK"):
+    except Exception as error:
+        message = failures.message_for(error)
+        is_expected = message or isinstance(error, ValueError | OSError | FloatingPointError)
+        if not is_expected or os.environ.get("GATEWORK_TRACEBACK"):
             raise
-        print(f"gatework: {error}", file=sys.stderr)
+        print(f"gatework: {message or error}", file=sys.stderr)
         return 1 if isinstance(error, FloatingPointError) else 2
-    except MemoryError:
-        print("gatework: Out of memory; use less data, or smaller batches.", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -76,6 +75,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--workdir", required=True, help="the run's folder")
     train.set_defaults(run=commands.train)
+
+    check = verbs.add_parser("check", parents=[spanning], help="try this machine's devices")
+    check.add_argument("--workdir", help="where to save and resume (default: a temporary folder)")
+    check.add_argument("--tasks", type=_words, default=[], help="as in vmoe,skim (default: all)")
+    check.set_defaults(run=commands.check)
 
     restoring = argparse.ArgumentParser(add_help=False)
     restoring.add_argument("--workdir", required=True, help="a trained run's folder")
@@ -158,6 +162,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     importing.set_defaults(run=commands.import_model)
     return parser
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _integers(text: str) -> list[int]:

@@ -43,29 +43,55 @@ def _config(args: argparse.Namespace) -> Any:
     return config
 
 
-def _on_hosts(args: argparse.Namespace, run: Callable[[], Any]) -> None:
-    """Calls `run`, with the other hosts if there are any. One of them prints the result."""
-    from gatework import hosts
+def _on_hosts(args: argparse.Namespace, run: Callable[[], Any], *, may_use_cpu: bool) -> Any:
+    """Returns `run()`, called with the other hosts if there are any. One of them prints it."""
+    from gatework import backends, hosts
 
     place = args.coordinator_address, args.num_processes, args.process_id
     if not args.distributed and any(value is not None for value in place):
         raise ValueError(
             "--coordinator-address, --num-processes and --process-id need --distributed."
         )
+    if not args.distributed and may_use_cpu:
+        backends.start_alone()
+    elif not args.distributed and not backends.is_slice_worker():  # There, `run` refuses.
+        backends.start_or_exit()
     with hosts.joined(*place) if args.distributed else contextlib.nullcontext():
         result = run()
     if hosts.is_leader():
         print(json.dumps(result))
+    return result
+
+
+def _start_alone() -> None:
+    from gatework import backends  # It imports JAX, which `gatework --help` does without.
+
+    backends.start_alone()
+
+
+def _use_cpu() -> None:
+    from gatework import backends
+
+    backends.use_cpu()
 
 
 def train(args: argparse.Namespace) -> None:
     """`gatework train`."""
     config = _config(args)
-    _on_hosts(args, lambda: gatework.train(config, args.workdir))
+    _on_hosts(args, lambda: gatework.train(config, args.workdir), may_use_cpu=False)
+
+
+def check(args: argparse.Namespace) -> int:
+    """`gatework check`. Returns its exit status."""
+    if args.overrides:
+        raise ValueError("check takes no --config fields; it tries the defaults.")
+    report = _on_hosts(args, lambda: gatework.check(args.workdir, args.tasks), may_use_cpu=False)
+    return 0 if report["ok"] else 1
 
 
 def plan(args: argparse.Namespace) -> None:
     """`gatework plan`."""
+    _use_cpu()
     options = {"compile": args.compile, "read_data": "data.path" in args.overrides}
     print(json.dumps(gatework.plan(_config(args), args.devices, args.chip, **options)))
 
@@ -79,11 +105,16 @@ def convert(args: argparse.Namespace) -> None:
 
 def evaluate(args: argparse.Namespace) -> None:
     """`gatework eval`."""
-    _on_hosts(args, lambda: gatework.evaluate(args.workdir, args.split, **_restoring(args)))
+    _on_hosts(
+        args,
+        lambda: gatework.evaluate(args.workdir, args.split, **_restoring(args)),
+        may_use_cpu=True,
+    )
 
 
 def fewshot(args: argparse.Namespace) -> None:
     """`gatework fewshot`."""
+    _start_alone()
     print(json.dumps(gatework.fewshot(args.workdir, args.shots, **_restoring(args))))
 
 
@@ -93,6 +124,7 @@ def frontier(args: argparse.Namespace) -> None:
 
     if args.plot:
         _checked_output("--plot", args.plot, [".png"])
+    _start_alone()
     options = {"values": args.values, "max_drop": args.max_drop, "save": args.save}
     found = gatework.frontier(args.workdir, args.split, **options, **_restoring(args))
     print(found, file=sys.stderr)
@@ -109,6 +141,7 @@ def explain(args: argparse.Namespace) -> None:
     """`gatework explain`."""
     _checked_output("--out", args.out, [".html", ".htm"])
     _check_no_input(args)
+    _start_alone()
     stdin = not sys.stdin.isatty()
     page = gatework.explain(args.workdir, args.files, stdin=stdin, **_restoring(args))
     args.out.write_text(page.html, "utf-8")
@@ -117,6 +150,7 @@ def explain(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     """`gatework export`."""
+    _use_cpu()
     options = {"batch_size": args.batch_size, "length": args.length}
     print(json.dumps(gatework.export(args.workdir, args.out, **options, **_restoring(args))))
 
@@ -134,6 +168,7 @@ def import_model(args: argparse.Namespace) -> None:
     parser.add_argument("--workdir", required=True, help="a new or empty folder")
     find_importer(args.importer).add_arguments(parser)
     options = vars(parser.parse_args(args.words))
+    _use_cpu()
     print(json.dumps(gatework.import_model(args.importer, options.pop("path"), **options)))
 
 
@@ -143,6 +178,7 @@ def predict(args: argparse.Namespace) -> None:
     # A CSV file keeps its input's columns, but plain lines would take the place of the input.
     if suffix == ".txt":
         _check_no_input(args)
+    _start_alone()
     predictor = gatework.load(args.workdir, **_restoring(args))
     if suffix == ".csv":
         write_csv(predictor.tabulate_files(args.files), args.out)

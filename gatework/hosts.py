@@ -16,6 +16,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from gatework import backends, failures
+
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
@@ -52,7 +54,8 @@ def joined(address: str | None, processes: int | None, index: int | None) -> Ite
         raise
     except BaseException as error:
         # At exit JAX would wait minutes for the others, while they wait for this one's next step.
-        atexit.register(os._exit, 2 if isinstance(error, ValueError | OSError) else 1)
+        is_mendable = isinstance(error, ValueError | OSError) or failures.message_for(error)
+        atexit.register(os._exit, 2 if is_mendable else 1)
         raise
     finally:
         os.dup2(stdout, 1)
@@ -63,14 +66,13 @@ def check_launch() -> None:
     """Raises ValueError if this process is one of several that have not been joined."""
     if jax.distributed.is_initialized():
         return
-    # In a step of a Slurm job, SLURM_NTASKS may still be that of the whole job.
-    slurm = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+    # Only `srun` starts several tasks. SLURM_NTASKS is set for a batch script too, which runs once.
     signs = [
         f"{name} is {value}"
-        for name in (slurm, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
         if (value := os.environ.get(name, "")).isdecimal() and int(value) > 1
     ]
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+    if backends.is_slice_worker():
         signs.append("TPU_WORKER_HOSTNAMES lists several hosts")
     if not signs and jax.process_count() > 1:
         signs.append(f"JAX sees {jax.process_count()} processes")

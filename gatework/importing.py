@@ -5,13 +5,12 @@ An importer is an entry point in the group "gatework.importers": a module with t
 """
 
 import argparse
-import importlib.metadata
 from typing import Any, NamedTuple, Protocol
 
 import jax
 from ml_collections import ConfigDict
 
-from gatework import locking
+from gatework import locking, plugins
 from gatework import mesh as meshes
 from gatework import task as tasks
 from gatework import workdir as workdirs
@@ -40,7 +39,7 @@ class Importer(Protocol):
 
 def find_importer(name: str) -> Importer:
     """The installed importer with this name."""
-    installed = importlib.metadata.entry_points(group="gatework.importers")
+    installed = plugins.registered("gatework.importers")
     if name not in installed.names:
         raise ValueError(f"Cannot import from {name!r}; use one of {sorted(installed.names)}.")
     return installed[name].load()

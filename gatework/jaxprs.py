@@ -19,6 +19,12 @@ def float32_share(jaxpr: core.Jaxpr) -> float:
     return exact / (matmul_flops(jaxpr) or 1)
 
 
+def has_16_bit_matmuls(jaxpr: core.Jaxpr) -> bool:
+    """Whether any matmul has a 16-bit operand."""
+    operands = (variable for equation, _ in _matmuls(jaxpr) for variable in equation.invars)
+    return any(variable.aval.dtype.itemsize == 2 for variable in operands)
+
+
 def _is_exact(equation: Any) -> bool:
     has_float32 = any(variable.aval.dtype == "float32" for variable in equation.invars)
     return has_float32 and equation.params["precision"] == (lax.Precision.HIGHEST,) * 2

@@ -70,9 +70,10 @@ def arrange(devices: Sequence[Any], shape: tuple[int, int]) -> np.ndarray:
     )
 
 
-def for_inference(expert: int) -> Mesh:
-    """All devices, with as much of the training run's expert axis as they allow."""
-    return for_training(math.gcd(expert, jax.device_count()))
+def for_inference(expert: int, devices: Sequence[Any] | None = None) -> Mesh:
+    """The `devices`, by default all, with as much of a run's expert axis as they allow."""
+    devices = devices or jax.devices()
+    return for_training(math.gcd(expert, len(devices)), devices)
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:

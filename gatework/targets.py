@@ -52,6 +52,11 @@ class Target(NamedTuple):
         return ("float32",) if self.platform == "cpu" or is_old_gpu else ("float32", "bfloat16")
 
     @property
+    def other_dtype(self) -> str:
+        """Of float32 and bfloat16, the one that is not the default."""
+        return "float32" if "bfloat16" in self.fast_dtypes else "bfloat16"
+
+    @property
     def has_cudnn(self) -> bool:
         """Whether a program may call cuDNN's attention, which JAX must load even to trace it."""
         return self.platform == "cuda" and self.generation >= _AMPERE and not self.is_abstract

@@ -5,6 +5,7 @@ points of the group "gatework.tasks", or passed as `task=` to `train`, `evaluate
 """
 
 import importlib.metadata
+import pathlib
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -16,6 +17,8 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from gatework import config as configs
+from gatework import plugins
+from gatework.targets import Target
 
 Params = Any  # Nested dicts of arrays.
 Batch = Any  # A tree of arrays whose leading axis is split over all devices.
@@ -240,6 +243,34 @@ class Plannable(Protocol):
         """The shapes and dtypes of the largest training batch."""
 
 
+class Trial(NamedTuple):
+    """What `gatework check` tries of a task. Each mapping holds config fields by dotted key.
+
+    Attributes:
+        config: the name of the config that the fields change.
+        small: a model that learns the made-up data within 40 steps.
+        inputs: raw ones, for that model to answer.
+        reference: computes it in float32, and by other kernels than the default's if it has any.
+        timed: a model that is large enough to keep the devices busy.
+        choices: the values to time in place of each default.
+    """
+
+    config: str
+    small: Mapping[str, Any]
+    inputs: Sequence[Any]
+    reference: Mapping[str, Any]
+    timed: Mapping[str, Any]
+    choices: Mapping[str, Sequence[Any]]
+
+
+@runtime_checkable
+class Checkable(Plannable, Protocol):
+    """A `Task` that can make up its own data, to try a machine."""
+
+    def trial(self, folder: pathlib.Path, devices: int, target: Target) -> Trial:
+        """Writes the data into `folder`, the same on every host, and sizes the models."""
+
+
 class Setting(NamedTuple):
     """A position of the dial.
 
@@ -308,7 +339,7 @@ class Exportable(Protocol):
 
 def installed() -> importlib.metadata.EntryPoints:
     """The entry points of all tasks."""
-    return importlib.metadata.entry_points(group="gatework.tasks")
+    return plugins.registered("gatework.tasks")
 
 
 def find(config: ConfigDict) -> Task:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import importlib.metadata
 import json
 import os
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from gatework import config as configs
+from gatework import plugins
 from gatework import task as tasks
 from gatework.storage import make_folder, replace_file, stay_current
 from gatework.task import DataRecord, Task
@@ -157,7 +157,7 @@ def write(run: Run) -> None:
         "config": run.config.to_dict(),
         "data_fingerprint": run.data.fingerprint,
         "assets": sorted(run.data.assets),
-        "environment": _environment(),
+        "environment": environment(),
     }
     # The manifest comes first: whatever a crash leaves here, it is then known to be ours.
     make_folder(run.path)
@@ -184,8 +184,9 @@ def _base(name: str) -> str:
     return os.path.basename(name)  # A manifest must not be able to name files outside its workdir.
 
 
-def _environment() -> dict[str, Any]:
+def environment() -> dict[str, Any]:
+    """The versions and the devices that a run records."""
     packages = ("gatework", "jax", "flax", "optax", "orbax-checkpoint", "grain")
-    versions = {package: importlib.metadata.version(package) for package in packages}
+    versions = {package: plugins.version(package) for package in packages}
     devices = {"devices": jax.device_count(), "device_kind": jax.devices()[0].device_kind}
     return {**versions, **devices, "processes": jax.process_count()}

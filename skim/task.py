@@ -31,6 +31,7 @@ from skim.jumper import Jumper
 from skim.layers import SkimGRU, SkimLSTM
 from skim.network import POOLINGS, TextClassifier
 from skim.objective import Objective
+from skim.trial import trial as trial
 
 log = logging.getLogger("gatework.skim")
 

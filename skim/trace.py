@@ -69,7 +69,11 @@ class Trace(NamedTuple):
         the probability of any of them.
         """
         gamma, small = jnp.asarray(gamma), self.log_probs[..., 1:]
-        costs = -(jnp.dot(small, gamma, precision="highest") if gamma.ndim else gamma * jax.nn.logsumexp(small, -1))
+        costs = -(
+            jnp.dot(small, gamma, precision="highest")
+            if gamma.ndim
+            else gamma * jax.nn.logsumexp(small, -1)
+        )
         return (costs * self.weights).sum() / jnp.maximum(self.weights.sum(), 1)
 
     def rate_loss(self, target: ArrayLike) -> jax.Array:

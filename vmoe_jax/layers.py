@@ -174,7 +174,11 @@ class AttentionPool(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         probe = self.param("probe", KERNEL_INIT, (1, 1, tokens.shape[-1]))
         attend = Attention(
-            self.num_heads, self.dtype, self.target, self.attention, name="MultiHeadDotProductAttention"
+            self.num_heads,
+            self.dtype,
+            self.target,
+            self.attention,
+            name="MultiHeadDotProductAttention",
         )
         pooled = attend(one_per_image(probe, tokens), tokens).astype(jnp.float32)
         mlp = Mlp(self.mlp_dim, self.dtype, self.target, self.activation, name="Mlp")

@@ -39,7 +39,9 @@ class Blends(NamedTuple):
 
 
 @jax.named_scope("routing")
-def blend_tokens(logits: jax.Array, valid: jax.Array, num_experts: int, precision: str | None) -> Blends:
+def blend_tokens(
+    logits: jax.Array, valid: jax.Array, num_experts: int, precision: str | None
+) -> Blends:
     """Takes the softmax of `logits [G, S, E * C]` both ways, over the `valid [G, S]` tokens."""
     valid = valid[..., None]
     # A finite floor, so that a sequence of padding alone puts no NaN into the gradient.

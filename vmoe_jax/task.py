@@ -26,6 +26,7 @@ from vmoe_jax.data.transforms import RESAMPLING, RESIZING, Augmentation, Framing
 from vmoe_jax.hardware import Target
 from vmoe_jax.layers import ACTIVATIONS
 from vmoe_jax.moe import ROUTERS
+from vmoe_jax.trial import trial as trial
 from vmoe_jax.vit import SIZES, VMoE
 
 rules = {

@@ -218,7 +218,9 @@ class VMoE(nn.Module):
         )
         block = functools.partial(
             nn.remat(_Block) if self.remat else _Block,
-            attention=functools.partial(layers.Attention, self.num_heads, dtype, target, self.attention),
+            attention=functools.partial(
+                layers.Attention, self.num_heads, dtype, target, self.attention
+            ),
             mlp=functools.partial(
                 layers.Mlp, self.mlp_dim, dtype, target, self.activation, self.dropout_rate
             ),

@@ -21,6 +21,7 @@ from skim.qa.batches import Batch, QuestionBatches, collate
 from skim.qa.dataset import check_dataset
 from skim.qa.encoding import Encoder
 from skim.qa.files import read_splits
+from skim.qa.trial import trial as trial
 from skim.readers import AttentionReader, BiDAF, Embedding
 
 _READERS = {"attention": AttentionReader, "bidaf": BiDAF}

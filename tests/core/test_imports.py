@@ -10,7 +10,7 @@ from helpers import ROOT
 
 # For each family, its application code. The rest of it is model code.
 APPLICATION = {
-    family: {"task", "data", "exported", "standalone", *others.split()}
+    family: {"task", "data", "exported", "standalone", "trial", *others.split()}
     for family, others in {
         "convs2s": "translator inference answers objective pictures text fairseq",
         "skim": "classifier jumper objective fields pictures qa",

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gatework
-from gatework import jaxprs
+from gatework import jaxprs, targets
 from gatework import mesh as meshes
 
 
@@ -79,7 +79,7 @@ def test_flops_count_loops_and_devices():
         )
         return jax.lax.scan(lambda x, _: (local(x, w), None), x, length=5)[0] @ w
 
-    mesh = meshes.abstract(4, 1)
+    mesh = meshes.abstract(4, 1, targets.CPU)
     jaxpr = jax.make_jaxpr(program)(np.ones((8, 3), "f4"), np.ones((3, 3), "f4")).jaxpr
     assert jaxprs.matmul_flops(jaxpr) == 6 * 2 * 8 * 3 * 3
 
@@ -95,6 +95,6 @@ def test_flops_count_loops_and_devices():
 )
 def test_a_parameter_is_split_as_far_as_its_shape_allows(shape, spec, shard):
     param = jax.ShapeDtypeStruct(
-        shape, "f4", sharding=NamedSharding(meshes.abstract(256, 32), spec)
+        shape, "f4", sharding=NamedSharding(meshes.abstract(256, 32, targets.CPU), spec)
     )
     assert meshes.spread(param).sharding.shard_shape(shape) == shard

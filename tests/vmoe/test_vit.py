@@ -105,7 +105,7 @@ def test_attention_on_long_sequences_equals_jax():
     inputs = jax.random.normal(KEY, (2, 300, 16))
 
     def gradient(kernel):
-        layer = layers.Attention(4, jnp.float32, kernel)
+        layer = layers.Attention(4, jnp.float32, hardware.local_target(), kernel)
         variables = layer.init(KEY, inputs, inputs)
         run = jax.jit(jax.value_and_grad(lambda v, x: jnp.sin(layer.apply(v, x, x)).mean(), (0, 1)))
         return run(variables, inputs), "while" in run.lower(variables, inputs).as_text()
@@ -159,27 +159,6 @@ def test_the_accelerator_path_is_close_to_float32_and_lowers(platform):
 
     gradient = jax.jit(jax.grad(lambda v: fast.clone(k=2).apply(v, images).logits.sum()))
     assert "bf16" in gradient.trace(variables).lower(lowering_platforms=(platform,)).as_text()
-
-
-@pytest.mark.parametrize(
-    ("backend", "version", "capability", "dtype", "head_width", "kernel"),
-    [
-        ("gpu", "cuda 12090", "9.0", jnp.bfloat16, 64, "cudnn"),
-        ("gpu", "cuda 12090", "7.5", jnp.bfloat16, 64, "xla"),
-        ("gpu", "cuda 12090", "9.0", jnp.float32, 64, "xla"),
-        ("gpu", "cuda 12090", "9.0", jnp.bfloat16, 20, "xla"),
-        ("gpu", "rocm 6", "gfx942", jnp.bfloat16, 64, "xla"),
-        ("tpu", "libtpu", None, jnp.bfloat16, 64, "xla"),
-    ],
-)
-def test_accelerator_defaults(monkeypatch, backend, version, capability, dtype, head_width, kernel):
-    client = type("Client", (), {"platform_version": version})
-    device = type("Device", (), {"client": client, "compute_capability": capability})
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert hardware.attention_kernel(None, dtype, head_width) == kernel
-    assert hardware.matmul_dtype(None) == jnp.bfloat16
-    assert hardware.expert_layout(None, buffers_fill=False) == "buffers"
 
 
 def test_placements():

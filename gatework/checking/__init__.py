@@ -1,0 +1,1 @@
+"""`gatework check`: tries every task on this machine's devices, with made-up data."""

@@ -1,0 +1,35 @@
+"""Recognises the failures of the machine that a user can mend, whichever library reports them."""
+
+import re
+import textwrap
+
+# The wording of XLA on a CPU, a GPU and a TPU.
+_OUT_OF_MEMORY = re.compile(r"out of memory|RESOURCE_EXHAUSTED.*(memory|allocat)", re.IGNORECASE)
+# How google-auth, Google's storage client and TensorFlow name a refusal,
+_REFUSAL_CLASSES = {
+    *("DefaultCredentialsError", "RefreshError", "Unauthorized", "Forbidden"),
+    *("UnauthenticatedError", "PermissionDeniedError"),
+}
+# and how gcsfs and TensorStore word one.
+_REFUSAL_TEXT = re.compile(r"^Forbidden: |, 40[13]$|^(UNAUTHENTICATED|PERMISSION_DENIED): .*gs://")
+
+
+def message_for(error: BaseException | None) -> str | None:
+    """One message with the remedy, if `error` or a cause of it is such a failure."""
+    if error is None:
+        return None
+    text = textwrap.shorten(str(error), 300).rstrip(".")
+    if isinstance(error, MemoryError):
+        return "Out of memory; use less data, or smaller batches."
+    if isinstance(error, RuntimeError | ValueError) and _OUT_OF_MEMORY.search(str(error)):
+        return (
+            f"A device ran out of memory ({text}). Lower train.batch_size or "
+            "train.eval_batch_size; `gatework plan` tells what else would make the run fit."
+        )
+    if type(error).__name__ in _REFUSAL_CLASSES or _REFUSAL_TEXT.search(str(error)):
+        return (
+            f"Cloud Storage refused access ({text}). Log in with `gcloud auth application-default "
+            "login`, or give this machine's service account the role roles/storage.objectAdmin "
+            "on the bucket."
+        )
+    return message_for(error.__cause__)
