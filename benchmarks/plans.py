@@ -1,8 +1,8 @@
-"""Checks `gatework plan`: that every bundled config lowers, its traffic, and its memory figure.
+"""Checks `gatework plan`: the large configs, their traffic, and its memory figure.
 
-    python benchmarks/plans.py [lowering] [traffic] [memory]
+    python benchmarks/plans.py [large] [traffic] [memory]
 
-Markdown tables go to stdout. Nothing runs on an accelerator.
+Markdown tables go to stdout. The last needs the extra `gpu-compile`. Nothing runs on an accelerator.
 """
 
 import argparse
@@ -13,24 +13,22 @@ from ml_collections import ConfigDict
 from timing import print_row
 
 import gatework
-from gatework import mesh as meshes
 from gatework import task as tasks
-from gatework.planning import planner
-from gatework.training.state import Stepper
 
-SIMULATED_DEVICES = 8
-LARGE = ("vmoe/l16", "vmoe/h14", "vmoe/15b")
-# Settings whose float32 step compiles on the simulated devices.
-COMPILED: list[tuple[str, dict[str, Any]]] = [
-    ("vmoe/cifar10", {"train.batch_size": 512}),
-    ("vmoe/s32_imagenet", {"train.batch_size": 256}),
-    ("vmoe/b16_cifar10", {"train.batch_size": 128}),
-    ("vmoe/b16_cifar10", {"train.batch_size": 128, "compute.remat": True}),
-    ("vmoe/b16_cifar10", {"train.batch_size": 128, "mesh.shard_params": True}),
-    ("vmoe/b16_cifar10", {"train.batch_size": 512, "train.accumulate": 4}),
-    ("skim/imdb", {}),
-    ("convs2s/multi30k", {}),
-    ("convs2s/wmt14_en_de", {}),
+LARGEST = ("vmoe/l16", "vmoe/h14", "vmoe/15b")
+# Each config, its changes, and the GPUs that it is compiled for.
+COMPILED: list[tuple[str, dict[str, Any], int, str]] = [
+    ("vmoe/finetune", {}, 1, "t4"),
+    ("vmoe/finetune", {}, 1, "a100"),
+    ("vmoe/s32_imagenet", {}, 32, "a100"),
+    ("vmoe/b16_imagenet21k", {}, 32, "h100"),
+    ("vmoe/b16_imagenet_384", {"train.accumulate": 4}, 8, "a100"),
+    ("vmoe/l16", {}, 32, "h100"),
+    ("vmoe/15b", {}, 256, "h100"),
+    ("skim/imdb", {}, 1, "t4"),
+    ("skim/squad_bidaf", {}, 1, "t4"),
+    ("convs2s/multi30k", {}, 1, "t4"),
+    ("convs2s/wmt14_en_de", {}, 8, "a100"),
 ]
 
 
@@ -43,15 +41,22 @@ def config_of(name: str, fields: dict[str, Any]) -> ConfigDict:
     return config
 
 
-def lowering() -> None:
-    """Plans each config for a TPU and for a GPU, which lowers its step for each."""
-    print_row("Config", "Devices", "Parameters", "GB per device", "Bound on v5e, s", header=True)
+def large() -> None:
+    """Plans each config that needs several devices for v5e, which lowers its step for a TPU."""
+    print_row("Config", "Devices", "Parameters", "GB", "Hours", "Examples a second", header=True)
     for name in gatework.config.bundled():
-        pod = config_of(name, {}).mesh.expert > 1
-        for devices in (32, 256) if name in LARGE else (32,) if pod else (8,):
-            tpu, _ = (gatework.plan(config_of(name, {}), devices, c) for c in ("v5e", "h100"))
-            memory, bound = tpu["memory_per_device"]["total"] / 1e9, tpu["step_seconds_at_least"]
-            print_row(name, devices, f"{tpu['parameters']:,}", f"{memory:.3g}", f"{bound:.2g}")
+        if config_of(name, {}).mesh.expert == 1 and "wmt" not in name:
+            continue
+        for devices in (32, 256) if name in LARGEST else (8,) if "wmt" in name else (32,):
+            plan = gatework.plan(config_of(name, {}), devices, "v5e")
+            print_row(
+                f"`{name}`",
+                devices,
+                f"{plan['parameters']:,}",
+                f"{plan['memory_per_device']['total'] / 1e9:.3g}",
+                f"{plan['hours']:.3g}",
+                f"{plan['examples_per_second']:,.0f}",
+            )
 
 
 def traffic() -> None:
@@ -70,30 +75,25 @@ def traffic() -> None:
 
 
 def memory() -> None:
-    """The estimate against XLA's analysis of the same step, compiled for simulated CPUs."""
-    print_row("Config", "Changes", "Plan, MB", "XLA, MB", "Ratio", "Without the state", header=True)
-    for name, fields in COMPILED:
-        config = config_of(name, fields | {"compute.dtype": "float32"})
-        config, planned, batch = planner.sketch(config, SIMULATED_DEVICES)
-        estimate = planner.memory_per_device(planned, batch)
-        task, mesh = tasks.find(config), meshes.for_training(config.mesh.expert)
-        stepper = Stepper(config, task.build_model(config, task.guess_assets(config), mesh), mesh)
-        xla = stepper.trace(batch).lower().compile().memory_analysis()
-        total = xla.argument_size_in_bytes + xla.temp_size_in_bytes
-        total += xla.output_size_in_bytes - xla.alias_size_in_bytes
-        ratios = estimate["total"] / total, estimate["working"] / xla.temp_size_in_bytes
-        sizes = (f"{size / 1e6:.0f}" for size in (estimate["total"], total))
-        changes = ", ".join(f"{key}={value}" for key, value in fields.items())
-        print_row(name, changes, *sizes, *(f"{ratio:.2f}" for ratio in ratios))
+    """The estimate of a device's memory against the figure of XLA's GPU compiler."""
+    print_row("Config", "GPUs", "Estimate, GB", "Compiler, GB", "Ratio", header=True)
+    for name, fields, devices, chip in COMPILED:
+        config = config_of(name, fields)
+        estimate, compiled = (
+            gatework.plan(config, devices, chip, compile=compile)["memory_per_device"]["total"]
+            for compile in (False, True)
+        )
+        label = ", ".join([f"`{name}`", *(f"`{key}={value}`" for key, value in fields.items())])
+        sizes = (f"{size / 1e9:.3g}" for size in (estimate, compiled))
+        print_row(label, f"{devices} {chip}", *sizes, f"{estimate / compiled:.2f}")
 
 
 def main() -> None:
     """Prints the tables named on the command line."""
-    tables = {table.__name__: table for table in (lowering, traffic, memory)}
+    tables = {table.__name__: table for table in (large, traffic, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"{', '.join(tables)} (default: all)")
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", SIMULATED_DEVICES)
     for name in parser.parse_args().tables or tables:
         tables[name]()
         print()

@@ -19,8 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("gatework")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
     log.setLevel(logging.INFO)
-    # It would print a traceback for each array of a damaged checkpoint, which is reported anyway.
-    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    # They would print a traceback for each damaged array or refused request, which we report.
+    for library in ("asyncio", "gcsfs"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         status = args.run(args)

@@ -11,7 +11,7 @@ _REFUSAL_CLASSES = {
     *("UnauthenticatedError", "PermissionDeniedError"),
 }
 # and how gcsfs and TensorStore word one.
-_REFUSAL_TEXT = re.compile(r"^Forbidden: |, 40[13]$|^(UNAUTHENTICATED|PERMISSION_DENIED): .*gs://")
+_REFUSAL_TEXT = re.compile(r"^Forbidden: |^(UNAUTHENTICATED|PERMISSION_DENIED): .*gs://")
 
 
 def message_for(error: BaseException | None) -> str | None:
@@ -26,7 +26,9 @@ def message_for(error: BaseException | None) -> str | None:
             f"A device ran out of memory ({text}). Lower train.batch_size or "
             "train.eval_batch_size; `gatework plan` tells what else would make the run fit."
         )
-    if type(error).__name__ in _REFUSAL_CLASSES or _REFUSAL_TEXT.search(str(error)):
+    kind = type(error).__name__
+    is_unauthorised = kind == "HttpError" and getattr(error, "code", None) == 401
+    if is_unauthorised or kind in _REFUSAL_CLASSES or _REFUSAL_TEXT.search(str(error)):
         return (
             f"Cloud Storage refused access ({text}). Log in with `gcloud auth application-default "
             "login`, or give this machine's service account the role roles/storage.objectAdmin "

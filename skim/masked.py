@@ -71,8 +71,19 @@ def _scan_jvp(cells: Cells, primals: Any, tangents: Any) -> Any:
     operands, d = (each._replace(inputs=_unpadded(each.inputs, valid)) for each in (operands, d))
     last, (results, (products, before)) = _recorded_scan(cells, valid, operands)
 
+    # Rows that are split over devices must come first, or each device would gather them all.
+    rows_first = jax.typeof(operands.inputs).sharding.mesh.size > 1
+
+    def flattened(array: jax.Array) -> jax.Array:
+        return lax.collapse(array.swapaxes(0, 1) if rows_first else array, 0, 2)
+
+    def by_step(flat: jax.Array) -> jax.Array:
+        if rows_first:
+            return flat.reshape(*valid.T.shape, flat.shape[1]).swapaxes(0, 1)
+        return flat.reshape(*valid.shape, flat.shape[1])
+
     # The backward pass multiplies by transposes, up to four times as fast if they are stored so.
-    x, d_x, h = (lax.collapse(array, 0, 2) for array in (operands.inputs, d.inputs, before[-1]))
+    x, d_x, h = map(flattened, (operands.inputs, d.inputs, before[-1]))
     linear = [tuple(affine.linear() for affine in pair) for pair in operands.maps]
     linear_t, rows_t = lax.optimization_barrier(_transposed((linear, (x, h))))
     if valid.shape[1] > 1:  # For a single row, XLA would turn them back at each step.
@@ -86,7 +97,7 @@ def _scan_jvp(cells: Cells, primals: Any, tangents: Any) -> Any:
         return sums
 
     given = plus(step.multiply(cells, d.maps, *_transposed(rows_t)), 0, d_x)
-    given = jax.tree.map(lambda rows: rows.reshape(*valid.shape, rows.shape[1]), given)
+    given = jax.tree.map(by_step, given)
 
     def take(d_state: State, at_step: Any) -> tuple[State, Any]:
         valid, offsets, d_offsets, given, recorded = at_step

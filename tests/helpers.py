@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -65,6 +67,36 @@ def run_command(*args, **options):
     stdout, stderr = (process := start_command(*args, **options)).communicate()
     assert process.returncode == 0, stderr
     return json.loads(stdout)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def start_hosts(*commands, devices=1):
+    """A process for each command. With all three flags given, JAX detects no cluster."""
+    flags = [
+        "--distributed",
+        f"--coordinator-address={free_address()}",
+        f"--num-processes={len(commands)}",
+    ]
+    return [
+        start_command(*command, *flags, f"--process-id={index}", devices=devices)
+        for index, command in enumerate(commands)
+    ]
+
+
+def finish(processes, timeout=200):
+    """The output, the messages and the status of each. All are read at once, or one could block."""
+    with ThreadPoolExecutor(len(processes)) as pool:
+        try:
+            return list(
+                pool.map(lambda p: (*p.communicate(timeout=timeout), p.returncode), processes)
+            )
+        finally:
+            for process in processes:
+                process.kill()
 
 
 def prepare_tfds(folder, dataset, features, splits):

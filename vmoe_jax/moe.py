@@ -14,6 +14,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from vmoe_jax import balance, expert_choice, hardware, routing, soft
@@ -316,7 +317,9 @@ class MoE(nn.Module):
         self, mesh: sharding.AnyMesh, call: _Call, train: bool, first_only: bool
     ) -> tuple[jax.Array, Aux]:
         groups = self._groups(call.mask, train)
-        valid, logits = groups.split(call.mask), groups.split(call.logits)
+        valid = groups.split(call.mask)
+        # Or else XLA's GPU compiler fuses a transpose into the router's gradient, and fails on it.
+        logits = groups.split(lax.optimization_barrier(call.logits))
         tokens, zero = jnp.maximum(valid.sum(), 1), jnp.zeros((), jnp.float32)
         mlp = self._mlp(call.weights)
         plan: soft.Blends | expert_choice.Picks

@@ -1,40 +1,21 @@
-"""Estimates one device's working memory in a traced step, by following the lives of its arrays.
+"""Bounds one device's working memory in a traced step, for when no compiler is there to tell.
 
-XLA would tell, but only after compiling for hardware that is here. The estimate takes operations
-in the order of the trace, and assumes that elementwise ones are fused into those that read them.
+It follows each array's life in the order of the trace. A compiler fuses many of those arrays away,
+but also reorders the work, which the margin allows for.
 """
 
-import collections
 import dataclasses
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from jax.extend import core
 
 from gatework.jaxprs import nbytes
 
-_LOOPS = {"scan", "while", "cond"}
-# These read whole arrays from memory, and write their results there.
-_UNFUSED = {
-    *("dot_general", "conv_general_dilated", "sort", "cumsum", "cummax", "scatter", "scatter-add"),
-    *("all_to_all", "psum", "psum_invariant", "sharding_constraint", *_LOOPS),
-}
-_VIEWS = {"reshape", "squeeze", "expand_dims", "pvary", "pcast", "stop_gradient", "copy", "name"}
-_REDUCTIONS = ("reduce_", "arg")
-
-
-@dataclasses.dataclass(eq=False)
-class _Array:
-    bytes: float
-
-
-@dataclasses.dataclass
-class _Operation:
-    name: str
-    inputs: list[_Array]
-    outputs: list[_Array]
-    scratch: float  # What a loop's body needs.
+# `docs/planning.md` compares the result with XLA's GPU compiler.
+_MARGIN = 1.2
+_WORKSPACE_BYTES = 2**26  # What libraries such as cuBLAS take, however small the model.
+_LOOPS = ("scan", "while")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,72 +38,31 @@ class Layout:
 _WHOLE = Layout(1, {})  # Under `shard_map`, shapes are those of one device.
 
 
-def working_bytes(jaxpr: core.Jaxpr, layout: Layout) -> float:
-    """The peak, beside the inputs; the outputs are taken to replace those."""
-    operations: list[_Operation] = []
-    results = _flatten(jaxpr, [_Array(0) for _ in jaxpr.invars], layout, operations)
-    for result in results:
-        result.bytes = 0
-    return _peak(_used(operations, results), results)
+def working_bytes(jaxpr: core.Jaxpr, layout: Layout) -> int:
+    """The most that the program of a gradient needs beside its inputs."""
+    return int(_MARGIN * _peak(jaxpr, layout)) + _WORKSPACE_BYTES
 
 
-def _flatten(
-    jaxpr: core.Jaxpr, arguments: Sequence[_Array], layout: Layout, operations: list[_Operation]
-) -> list[_Array]:
-    """Appends the operations of `jaxpr`, with calls inlined. Returns its results."""
-    arrays: dict[Any, _Array] = dict(zip(jaxpr.invars, arguments, strict=True))
-
-    def look_up(variables: Sequence[Any]) -> list[_Array]:
-        known = (isinstance(variable, core.Var) and arrays.get(variable) for variable in variables)
-        return [array or _Array(0) for array in known]
-
-    for equation in jaxpr.eqns:
-        name, inputs = equation.primitive.name, look_up(equation.invars)
-        inner = list(core.jaxprs_in_params(equation.params))
-        if name in _VIEWS:
-            outputs = inputs
-        elif inner and name not in _UNFUSED and len(inner[0].invars) == len(inputs):
-            outputs = _flatten(
-                inner[0], inputs, _WHOLE if name == "shard_map" else layout, operations
-            )
-        else:
-            outputs = [_Array(layout.share(variable)) for variable in equation.outvars]
-            bodies = (working_bytes(body, layout) for body in inner if name in _LOOPS)
-            operations.append(_Operation(name, inputs, outputs, max(bodies, default=0)))
-        arrays |= zip(equation.outvars, outputs, strict=False)
-    return look_up(jaxpr.outvars)
-
-
-def _used(operations: list[_Operation], results: list[_Array]) -> list[_Operation]:
-    needed, kept = set(results), []
-    for operation in reversed(operations):
-        if needed.intersection(operation.outputs):
-            needed.update(operation.inputs)
-            kept.append(operation)
-    return kept[::-1]
-
-
-def _peak(operations: list[_Operation], results: list[_Array]) -> float:
-    stored = {*results, *(a for op in operations if op.name in _UNFUSED for a in op.inputs)}
-    readers = collections.Counter(array for op in operations for array in set(op.inputs))
-    sources: dict[_Array, set[_Array]] = {}  # What a fused array is computed from.
-    first: dict[_Array, int] = {}
-    last = dict.fromkeys(results, len(operations) - 1)
-    changes = [0.0] * (len(operations) + 1)
-    for time, operation in enumerate(operations):
-        read = set().union(*(sources.get(array, {array}) for array in operation.inputs))
-        for output in operation.outputs:
-            # Several readers share a result, unless its sources are as cheap to keep.
-            shared = readers[output] > 1 and sum(a.bytes for a in read) > 1.5 * output.bytes
-            whole = operation.name in _UNFUSED or operation.name.startswith(_REDUCTIONS)
-            if whole or shared or output in stored:
-                first[output] = time
-                last |= {array: max(time, last.get(array, 0)) for array in (*read, output)}
-            else:
-                sources[output] = read
-        changes[time] += operation.scratch
-        changes[time + 1] -= operation.scratch
-    for array, time in first.items():
-        changes[time] += array.bytes
-        changes[last[array] + 1] -= array.bytes
-    return max(itertools.accumulate(changes))
+def _peak(jaxpr: core.Jaxpr, layout: Layout) -> float:
+    readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
+    last_read = {
+        variable: time
+        for time, variables in enumerate(readers)
+        for variable in variables
+        if isinstance(variable, core.Var)
+    }
+    freed = [0.0] * len(readers)
+    alive = peak = 0.0
+    for time, equation in enumerate(jaxpr.eqns):
+        name = equation.primitive.name
+        bodies = core.jaxprs_in_params(equation.params)
+        inner_layout = _WHOLE if name == "shard_map" else layout
+        inside = max((_peak(body, inner_layout) for body in bodies), default=0)
+        made = 0.0
+        for variable in last_read.keys() & equation.outvars:
+            made += layout.share(variable)
+            freed[last_read[variable]] += layout.share(variable)
+        # The peak of a call includes its results, but that of a loop's body is for one turn.
+        peak = max(peak, alive + (made + inside if name in _LOOPS else max(made, inside)))
+        alive += made - freed[time]
+    return peak

@@ -149,8 +149,8 @@ def _memory_per_device(
         needed["working"] = sizes.temp_size_in_bytes + new_outputs
     else:
         pieces = {leaf.size: _pieces(leaf) for leaf in jax.tree.leaves(stepper.whole_params)}
-        jaxpr = stepper.trace(batch).jaxpr.jaxpr
-        needed["working"] = int(memory.working_bytes(jaxpr, memory.Layout(devices, pieces)))
+        jaxpr = stepper.trace_gradient(batch).jaxpr.jaxpr
+        needed["working"] = memory.working_bytes(jaxpr, memory.Layout(devices, pieces))
     return {**needed, "total": sum(needed.values())}
 
 

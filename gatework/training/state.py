@@ -104,13 +104,20 @@ class Stepper:
 
     def trace(self, batch: Batch) -> Any:
         """The step traced as one program, for a batch with the shapes of this one."""
+        return self._whole_step.trace(self.abstract, self._abstract_batch(batch), np.int32(0))
+
+    def trace_gradient(self, batch: Batch) -> Any:
+        """The same step, without the update of the parameters."""
+        params = self.abstract["params"]
+        return self._halves[0].trace(params, self._abstract_batch(batch), np.int32(0))
+
+    def _abstract_batch(self, batch: Batch) -> Batch:
         if (rows := len(jax.tree.leaves(batch)[0])) % self.mesh.size:
             raise ValueError(
                 f"A batch of {rows} cannot be split over {self.mesh.size} devices; make "
                 f"train.batch_size a multiple of {self.mesh.size}."
             )
-        batch = jax.tree.map(lambda x: meshes.placed(x, meshes.batch_sharding(self.mesh)), batch)
-        return self._whole_step.trace(self.abstract, batch, np.int32(0))
+        return jax.tree.map(lambda x: meshes.placed(x, meshes.batch_sharding(self.mesh)), batch)
 
     def flops(self, batch: Batch) -> float:
         """Of one step on such a batch, over all devices."""

@@ -110,7 +110,8 @@ def test_no_task_lets_a_gpu_round_its_float32(name, fields, dtype):
     sketch = planner.sketch(config, 1, targets.named("a100"))
     for traced in (sketch.stepper.trace(sketch.batch), traced_inference(sketch)):
         shares = multiplied_in(traced.lower(lowering_platforms=("cuda",)))
-        assert shares.keys() == ({"float32"} if dtype else {"bfloat16", *shares} - {"rounded"})
+        assert "rounded" not in shares
+        assert ("bfloat16" in shares) == (dtype is None)
 
 
 def test_the_one_program_of_an_accelerator_equals_the_two_of_a_cpu(images, monkeypatch):

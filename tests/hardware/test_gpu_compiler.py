@@ -13,7 +13,7 @@ import question_helpers
 import skim_helpers
 from fconv_helpers import SMALL, toy_pairs, write_pairs
 from hardware_helpers import config_of, pretend_to_be_on, traced_inference
-from helpers import ROOT, train_args
+from helpers import train_args
 from jax.sharding import SingleDeviceSharding
 
 import gatework
@@ -45,7 +45,7 @@ def shallow(name):
     """A bundled config with fewer layers, of which each kind remains; and its devices."""
     config = config_of(name)
     if config.task == "vmoe":
-        gatework.config.override(config, {"model.depth": 2, "model.placement": "every-2"})
+        gatework.config.override(config, {"model.depth": 3, "model.placement": "0,2"})
     elif config.task == "skim_qa":
         config.model.layers = 1
     elif "wmt" in name:
@@ -82,6 +82,27 @@ def test_every_config_trains_and_infers(chip, name):
     if config.task == "convs2s":
         sketch = planner.sketch(config, 1, target, compile=True)
     assert compiled(traced_inference(sketch), chip)[0] == uses_cudnn
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model.router": "expert_choice"},
+        {"model.router": "soft", "model.pooling": "attention"},
+        {"model.train_capacity_factor": None, "mesh.shard_params": True},
+        {"compute.remat": True, "train.accumulate": 2},
+    ],
+    ids=str,
+)
+def test_the_options_that_no_bundled_config_has(fields):
+    config = config_of("vmoe/b16_cifar10", {"model.depth": 2, "model.placement": "0"} | fields)
+    assert gatework.plan(config, 8, "a100", compile=True)["fits"]
+
+
+@pytest.mark.parametrize("name", ["skim/imdb", "skim/squad_attention", "convs2s/multi30k"])
+def test_no_gpu_gathers_the_rows_of_the_others(name):
+    _, _, stepper, batch = planner.sketch(shallow(name)[0], 8, targets.named("a100"), compile=True)
+    assert "all-gather" not in stepper.trace(batch).lower().compile().as_text()
 
 
 @pytest.mark.parametrize(("chip", "dtype"), [("h100", None), ("t4", None), ("t4", "bfloat16")])
@@ -150,29 +171,19 @@ def test_the_command_needs_no_settings():
     assert '"compiled": true' in done.stdout and "Traceback" not in done.stderr, done.stderr
 
 
-CACHE_KEY = """
-import sys, jax, logging
-from hardware_helpers import config_of
-from gatework import compilation, targets
-from gatework.planning import planner
+WITH_CUDNN_ON_TWO_GPUS = """
+import gatework
+from gatework import compilation
 
 compilation.use_cache()
-ballast = [object() for _ in range(int(sys.argv[1]))]
-config = config_of("vmoe/images", {"model.depth": 1, "model.placement": "dense"})
-_, _, stepper, batch = planner.sketch(config, 2, targets.named("a100"), compile=True)
-jax.config.update("jax_explain_cache_misses", True)
-stepper.trace(batch).lower().compile()
+config = gatework.config.load("vmoe/images")
+config.model.update(depth=1, placement="dense")
+gatework.plan(config, 2, "a100", compile=True)
 """
 
 
 def test_several_gpus_with_cudnn_have_the_same_cache_key_in_each_process(tmp_path):
-    def key(number):
-        path = os.pathsep.join([str(ROOT / "tests" / "hardware"), *sys.path])
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / number), "PYTHONPATH": path}
-        done = subprocess.run(
-            [sys.executable, "-c", CACHE_KEY, number], env=env, capture_output=True, text=True
-        )
-        (line,) = (line for line in done.stderr.splitlines() if "CACHE MISS for 'jit__in" in line)
-        return line.rpartition(" with key ")[2]
-
-    assert key("1") == key("100000")
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", WITH_CUDNN_ON_TWO_GPUS], env=env, check=True)
+    assert len(list(tmp_path.glob("jit__in_turn-*"))) == 1

@@ -1,44 +1,31 @@
 """Runs of several real processes, on the loopback interface."""
 
 import json
+import os
 import shutil
 import signal
-import socket
+import subprocess
+import sys
 import time
 import types
 
 import numpy as np
 import pytest
-from helpers import assert_trees_close, metric_rows, start_command, train_args
+from helpers import (
+    ROOT,
+    assert_trees_close,
+    finish,
+    free_address,
+    metric_rows,
+    start_hosts,
+    train_args,
+)
 
 import gatework
 from gatework import mesh as meshes
 from gatework.task import Share
 from vmoe_jax import task
 from vmoe_jax.data import photos
-
-
-def start_hosts(*commands, devices=1):
-    """A process for each command. With all three flags given, JAX detects no cluster."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = [
-        "--distributed",
-        f"--coordinator-address={address}",
-        f"--num-processes={len(commands)}",
-    ]
-    return [
-        start_command(*command, *flags, f"--process-id={index}", devices=devices)
-        for index, command in enumerate(commands)
-    ]
-
-
-def finish(processes):
-    try:
-        return [(*p.communicate(timeout=200), p.returncode) for p in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def test_two_hosts_with_split_experts_and_state_match_one(trained, images, tmp_path):
@@ -66,6 +53,25 @@ def test_sigterm_to_one_host_saves_on_both_and_one_process_resumes(train, images
     assert [row["step"] for row in metric_rows(tmp_path)] == list(range(1, step + 3))
 
 
+@pytest.mark.slow
+def test_hosts_whose_ids_are_swapped_train_resume_evaluate_and_fine_tune(tmp_path):
+    command = [sys.executable, ROOT / "tests" / "scale" / "swapped_host.py", free_address()]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "TQDM_DISABLE": "1"}
+    processes = [subprocess.Popen([*command, str(i), tmp_path], env=env, **options) for i in (0, 1)]
+    for _, stderr, status in finish(processes, timeout=1500):
+        assert status == 0, stderr
+    lives, of_the_other = (json.loads((tmp_path / f"{i}.json").read_text()) for i in (0, 1))
+    assert lives == of_the_other and len(lives) == 4
+    for name, life in lives.items():
+        assert [row["step"] for row in metric_rows(tmp_path / name)] == [1, 2, 3, 4]
+        assert not (tmp_path / name / "damaged").exists()
+        assert life["evaluated"]["loss"] == pytest.approx(life["resumed"]["loss"], rel=1e-5)
+        # At so low a rate, the fine-tuned model is still its source's best one.
+        best, tuned = (gatework.load(tmp_path / run).params for run in (name, f"{name}-tuned"))
+        assert_trees_close(tuned, best, 1e-6)
+
+
 def test_hosts_with_different_data_all_say_so(images, tmp_path):
     changed = shutil.copytree(images, tmp_path / "changed")
     shutil.copy(changed / "red" / "001.png", changed / "red" / "000.png")
@@ -78,7 +84,6 @@ def test_hosts_with_different_data_all_say_so(images, tmp_path):
 @pytest.mark.parametrize(
     "env",
     [
-        {"SLURM_NTASKS": "4"},
         {"SLURM_NTASKS": "1", "SLURM_STEP_NUM_TASKS": "2"},
         {"OMPI_COMM_WORLD_SIZE": "2"},
         {"TPU_WORKER_HOSTNAMES": "a,b"},
@@ -89,9 +94,13 @@ def test_one_of_several_tasks_needs_distributed(train, tmp_path, monkeypatch, en
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert "Add --distributed" in train(tmp_path / "run", status=2)
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
-    if "SLURM_NTASKS" in env:  # A single task within a larger job gets as far as its config.
-        assert "train.steps is 0" in train(tmp_path / "run", {"train.steps": 0}, status=2)
+
+
+@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_NUM_TASKS": "1"}], ids=["script", "srun"])
+def test_a_single_process_in_a_job_of_several_tasks_runs(train, tmp_path, monkeypatch, step):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", **step}.items():
+        monkeypatch.setenv(name, value)
+    assert train(tmp_path / "run", {"mesh.expert": 4})["step"] == 20
 
 
 @pytest.mark.parametrize(("expert", "slices_in_a_row"), [(1, 1), (4, 1), (8, 2)])
