@@ -19,12 +19,17 @@ _MOST_BYTES = 2**30
 _WORTH_KEEPING_SECONDS = 0.1  # Loading a program takes about a tenth as long as compiling it.
 
 
-def jit(function: Any, mesh: Mesh, **options: Any) -> Any:
-    """`jax.jit`. On a CPU, LLVM's top level takes a third longer to compile, and gains nothing."""
-    on_cpu = targets.of_mesh(mesh).platform == "cpu"
-    if on_cpu and not jax.config.values["jax_disable_most_optimizations"]:
-        options["compiler_options"] = {"xla_backend_optimization_level": 2}
-    return jax.jit(function, **options)
+def jit(function: Any, mesh: Mesh, *, is_inference: bool = False, **options: Any) -> Any:
+    """`jax.jit`, with the compiler options that suit the devices of `mesh`."""
+    platform = targets.of_mesh(mesh).platform
+    compiler_options: dict[str, Any] = {}
+    if platform == "cpu" and not jax.config.values["jax_disable_most_optimizations"]:
+        # LLVM's top level takes a third longer to compile, and gains nothing.
+        compiler_options["xla_backend_optimization_level"] = 2
+    if is_inference and platform in ("cpu", "cuda"):
+        # XLA skips some roundings to bfloat16, and which ones depends on the size of the batch.
+        compiler_options["xla_allow_excess_precision"] = False
+    return jax.jit(function, compiler_options=compiler_options or None, **options)
 
 
 @functools.cache

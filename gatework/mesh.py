@@ -86,7 +86,7 @@ def row_by_row(function: Callable[..., Any], mesh: Mesh, *fixed: Hashable) -> An
     """Jits `function(*fixed, shared, rows)`; each device runs its own loops over its own rows."""
     bound = functools.partial(function, *fixed)
     sharded = jax.shard_map(bound, mesh=mesh, in_specs=(P(), P(AXES)), out_specs=P(AXES))
-    return compilation.jit(sharded, mesh)
+    return compilation.jit(sharded, mesh, is_inference=True)
 
 
 def abstract_params(model: Model, mesh: Mesh) -> Params:

@@ -19,7 +19,7 @@ import optax
 from jax.sharding import Mesh
 from PIL import Image
 
-from gatework import classification, hosts
+from gatework import classification, compilation, hosts
 from gatework.prefetch import prefetch
 from gatework.task import Assets, Encoded, Metrics, Params
 from vmoe_jax import transfer
@@ -145,7 +145,8 @@ class Classifier:
     def encode(self, params: Params, inputs: Iterable[Photo], **dial: Any) -> Encoded:
         width = self.network.pre_logits or self.network.width
         parts = [(np.zeros((0, len(self.classes)), "f4"), np.zeros((0, width), "f4"))]
-        for photos, (logits, features) in self.run(_encode, params, inputs, dial):
+        encode = jitted(_encode, self.mesh)
+        for photos, (logits, features) in self.run(encode, params, inputs, dial):
             parts.append((logits[: len(photos)], features[: len(photos)]))
         return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -184,7 +185,7 @@ class Classifier:
                 "This model has no head, so it gives features and no classes. Fine-tune it with "
                 "the config vmoe/finetune, or use `gatework fewshot`."
             )
-        return functools.partial(_classify, sigmoid=self.sigmoid)
+        return jitted(_classify, self.mesh, self.sigmoid)
 
 
 def listed(inputs: Any) -> list[Photo]:
@@ -253,8 +254,14 @@ def _routing_metrics(aux: Aux, blocks: Sequence[int]) -> Metrics:
     }
 
 
-@functools.partial(jax.jit, static_argnames=("network", "sigmoid"))
-def _classify(network: VMoE, params: Params, batch: Batch, sigmoid: bool) -> tuple[jax.Array, ...]:
+@functools.lru_cache(maxsize=32)
+def jitted(function: Callable[..., Any], mesh: Mesh, *fixed: Any) -> BatchFunction:
+    """Compiles `function(*fixed, network, params, batch)` for inference, once for each network."""
+    bound = functools.partial(function, *fixed)
+    return compilation.jit(bound, mesh, is_inference=True, static_argnums=0)
+
+
+def _classify(sigmoid: bool, network: VMoE, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
     """Each image's likeliest class, its probability and the loss; and the batch's drop rates."""
     logits, _, aux = infer(network, params, batch)
     losses = _cross_entropy(logits, jax.nn.one_hot(batch.labels, logits.shape[-1]), sigmoid)
@@ -264,6 +271,5 @@ def _classify(network: VMoE, params: Params, batch: Batch, sigmoid: bool) -> tup
     return logits.argmax(-1), probabilities(logits, sigmoid).max(-1), losses, by_image
 
 
-@functools.partial(jax.jit, static_argnames="network")
 def _encode(network: VMoE, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     return infer(network, params, batch)[:2]

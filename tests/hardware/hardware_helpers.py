@@ -16,7 +16,6 @@ from gatework import mesh as meshes
 from gatework import task as tasks
 from skim import classifier as text_classifier
 from skim.qa import answerer
-from vmoe_jax import classifier as image_classifier
 
 DEVICES = {
     "t4": ("gpu", "Tesla T4", "cuda 12090", "7.5"),
@@ -61,7 +60,7 @@ def traced_inference(sketch):
         return jax.tree.map(lambda x: meshes.placed(x, meshes.batch_sharding(mesh)), tree)
 
     if config.task == "vmoe":
-        return image_classifier._classify.trace(network, params, by_row(batch), model.sigmoid)
+        return model._classifier().trace(network, params, by_row(batch))
     if config.task == "skim":
         memory = jax.eval_shape(network.blank, batch.lengths)
         tokens = jax.ShapeDtypeStruct((len(batch.lengths), text_classifier.PIECE), np.int32)

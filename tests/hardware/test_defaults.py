@@ -152,3 +152,15 @@ def test_padding_for_cudnn_changes_nothing(monkeypatch, tokens):
     with jax.numpy_rank_promotion("allow"):
         padded = gradient(vmoe_jax.attention._attend_with_cudnn)
     assert_trees_close(padded, gradient(attention), 1e-5)
+
+
+def test_in_bfloat16_an_answer_hardly_depends_on_its_batch(optimised):
+    fields = {"compute.dtype": "bfloat16", "compute.attention": "xla", "compute.layout": "buffers"}
+    config = config_of("vmoe/mnist5k", fields | {"model.depth": 2})
+    mesh = meshes.for_training(1, jax.devices()[:1])
+    model = task.build_model(config, task.guess_assets(config), mesh)
+    params = jax.jit(model.init)(KEY)
+    images = list(np.random.default_rng(0).integers(0, 256, (32, 28, 28), np.uint8))
+    alone = np.concatenate([model.encode(params, [image]).features for image in images])
+    same = np.isclose(alone, model.encode(params, images).features, atol=1e-5).all(1)
+    assert same.mean() > 0.5

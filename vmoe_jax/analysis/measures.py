@@ -3,17 +3,15 @@
 Axes: L blocks with experts, N images, T tokens, E experts, P patches along a side.
 """
 
-import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from gatework.prediction import Predictor
 from gatework.task import Params
-from vmoe_jax.classifier import Classifier, infer
+from vmoe_jax.classifier import Classifier, infer, jitted
 from vmoe_jax.data.batches import Batch
 from vmoe_jax.data.photos import Photo
 from vmoe_jax.moe import Aux
@@ -54,7 +52,7 @@ def route(
     model: Classifier, params: Params, images: Iterable[Photo], dial: Mapping[str, Any]
 ) -> Routing:
     """`survey`, for a model and its parameters."""
-    batches = list(model.run(_route, params, images, dial))
+    batches = list(model.run(jitted(_route, model.mesh), params, images, dial))
     if not batches:
         raise ValueError("There are no images to route; pass at least one.")
     sizes = [len(photos) for photos, _ in batches]
@@ -93,6 +91,5 @@ def classifier_of(predictor: Predictor) -> Classifier:
     return model
 
 
-@functools.partial(jax.jit, static_argnames="network")
 def _route(network: VMoE, params: Params, batch: Batch) -> Aux:
     return infer(network, params, batch, return_gates=True).aux
