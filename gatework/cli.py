@@ -144,9 +144,17 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--chip", default="v5e", help=f"{', '.join(CHIPS)} (default: v5e)")
     plan.set_defaults(run=commands.plan)
 
-    convert = verbs.add_parser("convert", help="copy a TFDS dataset from TFRecord")
-    convert.add_argument("source", metavar="FOLDER", help="with its dataset_info.json")
+    convert = verbs.add_parser("convert", help="pack images, or TFRecords, as array_record")
+    convert.add_argument(
+        "source", metavar="FOLDER", help="of class folders, or with a dataset_info.json"
+    )
     convert.add_argument("--tfds-dir", required=True, help="where to put NAME/VERSION")
+    convert.add_argument("--name", help="for images: the NAME (default: the folder's)")
+    convert.add_argument(
+        "--val-fraction",
+        type=float,
+        help="for images without a val split: the share to hold out (default: 0.1, up to 50,000)",
+    )
     convert.set_defaults(run=commands.convert)
 
     # Each importer declares its own flags, and is loaded only once it is named.

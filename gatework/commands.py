@@ -72,9 +72,9 @@ def plan(args: argparse.Namespace) -> None:
 
 def convert(args: argparse.Namespace) -> None:
     """`gatework convert`."""
-    from gatework.data.tfrecords import convert_tfrecords
+    from gatework.data.conversion import convert_folder
 
-    print(json.dumps(convert_tfrecords(args.source, args.tfds_dir)))
+    print(json.dumps(convert_folder(args.source, args.tfds_dir, args.name, args.val_fraction)))
 
 
 def evaluate(args: argparse.Namespace) -> None:

@@ -1,17 +1,26 @@
 """Prepares this host's rows of each batch in the background, while the devices work."""
 
+import logging
+import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Generator, Sequence
 
 import grain
 import jax
 from jax.sharding import Mesh
 
+from gatework import limits
 from gatework.mesh import batch_sharding
 from gatework.task import Batch, Data, Share, Shareable
 
+log = logging.getLogger(__name__)
+
 _MAX_THREADS = 16  # Beyond this, they would wait for Python's lock.
+# For each worker, Grain holds about 20 files open here: its pipes, and its batches' shared memory.
+# As many again are left for everything else.
+_OPEN_FILES_PER_WORKER = 40
 
 
 def training_batches(
@@ -44,7 +53,7 @@ def prefetch(
     make_rows: Callable[[int], Batch], indices: range, mesh: Mesh, workers: int = 0
 ) -> Generator[Batch, None, None]:
     """Yields, in order and on the devices, the batches of which this host has `make_rows(i)`."""
-    sharding, cores = batch_sharding(mesh), os.cpu_count() or 1
+    sharding = batch_sharding(mesh)
 
     def place(rows: Batch) -> Batch:
         return jax.make_array_from_process_local_data(sharding, rows)
@@ -52,11 +61,11 @@ def prefetch(
     # Grain takes the `repr` of what it maps, and that of a method would spell out all the data.
     source = grain.MapDataset.source(indices).map(lambda index: make_rows(index))
     if workers:
-        processes = grain.MultiprocessingOptions(num_workers=min(workers, cores))
+        processes = grain.MultiprocessingOptions(num_workers=_affordable(workers))
         rows = source.to_iter_dataset(grain.ReadOptions(0, 0))
-        batches = rows.mp_prefetch(processes, _outlive_sigterm).map(place)
+        batches = rows.mp_prefetch(processes, _follow_parent).map(place)
     else:
-        threads = min(cores, _MAX_THREADS) if len(indices) > 1 else 0
+        threads = min(limits.cores(), _MAX_THREADS) if len(indices) > 1 else 0
         batches = source.map(place).to_iter_dataset(grain.ReadOptions(threads, threads))
     iterator = iter(batches)
     try:
@@ -65,9 +74,35 @@ def prefetch(
         iterator.close()
 
 
-def _outlive_sigterm(worker: int, workers: int) -> None:
+def _affordable(workers: int) -> int:
+    """Returns how many of `workers` processes there are cores and open files for."""
+    workers = min(workers, limits.cores())
+    open_files = limits.allow_open_files(workers * _OPEN_FILES_PER_WORKER)
+    affordable = max(open_files // _OPEN_FILES_PER_WORKER, 1)
+    if affordable < workers:
+        log.warning(
+            "Using %d of %d workers, since a process may have only %d files open here. For all of "
+            "them, raise the hard limit (ulimit -Hn) to %d.",
+            affordable,
+            workers,
+            open_files,
+            workers * _OPEN_FILES_PER_WORKER,
+        )
+    return affordable
+
+
+def _follow_parent(worker: int, workers: int) -> None:
+    """Makes a worker process live exactly as long as the process that trains."""
     # Slurm signals all of a task's processes, and the run needs batches until the hosts agree.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_after_parent, daemon=True).start()
+
+
+def _exit_after_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()  # This waits for a pipe to close, so it also returns after a SIGKILL.
+    os._exit(1)  # The main thread may be blocked on a queue that nobody will read again.
 
 
 def _own_rows(make_batch: Callable[[int], Batch], mesh: Mesh) -> Callable[[int], Batch]:

@@ -1,16 +1,80 @@
-"""Writes files safely, on a disk or in an object store, which can neither append nor rename."""
+"""Reads and writes files on a disk or in an object store, which can neither append nor rename."""
 
+import contextlib
+import functools
 import glob
+import io
+import os
 import shutil
 import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from etils import epath
 from etils.epath import backend
 
+# A download mostly waits, so a process makes this many at once, whatever its number of cores.
+DOWNLOADS = 32
+_BUFFER_BYTES = 2**20
 
-def is_remote(path: epath.Path) -> bool:
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
     """Whether `path` is a URL, such as gs://bucket/run."""
-    return "://" in str(path)
+    return "://" in os.fspath(path)
+
+
+def read_file(path: str) -> bytes:
+    """Reads a whole file. In a bucket, this is one request."""
+    if is_remote(path):  # Opening it would first ask for its size, and list the bucket too.
+        return backend.fsspec_backend.fs(path).cat_file(path)
+    with open(path, "rb") as file:  # For a small file, making an `epath.Path` takes longer.
+        return file.read()
+
+
+def map_reads(read: Callable[[Item], Result], items: Iterable[Item], remote: bool) -> list[Result]:
+    """Calls `read` on each item: many at once if it reads `remote` files, and else in turn."""
+    return list(_download_threads().map(read, items) if remote else map(read, items))
+
+
+@functools.cache
+def _download_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(DOWNLOADS, "gatework-download")
+
+
+@contextlib.contextmanager
+def reading(path: epath.Path) -> Iterator[Any]:
+    """Opens a file as a standard binary stream, which `path.open` does not always give."""
+    with path.open("rb") as file:
+        if isinstance(file, io.IOBase):
+            yield file
+        else:
+            yield io.BufferedReader(_GFileStream(file), _BUFFER_BYTES)
+
+
+class _GFileStream(io.RawIOBase):
+    """Adapts TensorFlow's `GFile`, with which epath opens a URL if TensorFlow is installed."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        contents = self._file.read(len(buffer))
+        buffer[: len(contents)] = contents
+        return len(contents)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._file.seek(offset, whence)
+        return self._file.tell()
 
 
 def stay_current(url: str) -> None:
@@ -42,7 +106,7 @@ def replace_file(path: epath.Path, contents: bytes) -> None:
 
 def copy_file(source: epath.Path, target: epath.Path) -> None:
     """Streams a file into an object store."""
-    with source.open("rb") as reader, target.open("wb") as writer:
+    with reading(source) as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
 
 

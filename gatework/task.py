@@ -30,10 +30,13 @@ class DataRecord(NamedTuple):
     Attributes:
         assets: files, by name, that the model needs in place of the data: classes, a vocabulary.
         fingerprint: differs whenever the examples do.
+        data_index: what the task found out by reading all the data, so that it need not do so
+            again. It is only a shortcut: it may be absent or damaged, and is never compared.
     """
 
     assets: Assets
     fingerprint: str
+    data_index: bytes = b""
 
 
 class Data(Protocol):

@@ -20,6 +20,7 @@ from gatework.task import DataRecord, Task
 FORMAT = 1
 MANIFEST = "run.json"
 ASSETS = "assets"
+DATA_INDEX = "data_index.json"
 CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
 METRICS = "metrics.jsonl"
@@ -77,7 +78,7 @@ class Run:
 
     def check_same_data(self, config: ConfigDict, data: DataRecord) -> None:
         """Raises ValueError if `data` is not what this run was trained on."""
-        if data != self.data:
+        if (data.assets, data.fingerprint) != (self.data.assets, self.data.fingerprint):
             raise ValueError(
                 f"The data in {config.data.path} is not the data that {self.path} was trained on. "
                 f"{START_ANEW}{self.path}."
@@ -100,7 +101,8 @@ def read(workdir: PathLike, task: Task | None = None) -> Run:
     path = absolute(workdir)
     manifest = _read_manifest(path)
     assets = {name: (path / ASSETS / _base(name)).read_bytes() for name in manifest["assets"]}
-    data = DataRecord(assets, manifest["data_fingerprint"])
+    index = (path / DATA_INDEX).read_bytes() if (path / DATA_INDEX).exists() else b""
+    data = DataRecord(assets, manifest["data_fingerprint"], index)
     saved = ConfigDict(manifest["config"])
     if task is None and (name := saved.get("task")) in (known := tasks.installed()).names:
         task = known[name].load()
@@ -142,7 +144,7 @@ def check_free(path: epath.Path) -> None:
     if exists(path):
         _read_manifest(path)
     elif taken := [
-        name for name in (ASSETS, CHECKPOINTS, METRICS, SPEED) if (path / name).exists()
+        name for name in (ASSETS, CHECKPOINTS, DATA_INDEX, METRICS, SPEED) if (path / name).exists()
     ]:
         raise ValueError(
             f"{path} holds {', '.join(taken)} but no {MANIFEST}, so it is not a gatework workdir; "
@@ -165,6 +167,8 @@ def write(run: Run) -> None:
     make_folder(run.path / ASSETS)
     for name, contents in run.data.assets.items():
         replace_file(run.path / ASSETS / _base(name), contents)
+    if run.data.data_index:
+        replace_file(run.path / DATA_INDEX, run.data.data_index)
 
 
 def write_dial(path: epath.Path, fields: Mapping[str, Any]) -> None:

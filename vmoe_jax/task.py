@@ -121,23 +121,28 @@ def labelled_examples(config: ConfigDict) -> tuple[Mapping[str, Labelled], Seque
 def open_data(config: ConfigDict, trained_on: DataRecord | None) -> ImageBatches:
     """See `gatework.task.Task`."""
     held_out = held_out_shares(config.data)
-    known = trained_on and Known(json.loads(trained_on.assets[CLASSES]), trained_on.fingerprint)
+    known = None
+    if trained_on:
+        classes = json.loads(trained_on.assets[CLASSES])
+        known = Known(classes, trained_on.fingerprint, trained_on.data_index)
     dataset = open_dataset(config.data.path, config.data.tfds_dir, held_out, known)
+    assets = {CLASSES: json.dumps(dataset.classes).encode()}
     augment = config.augment.to_dict()
     del augment["mixup"]  # It happens on the devices.
     return ImageBatches(
         dataset.splits,
-        DataRecord({CLASSES: json.dumps(dataset.classes).encode()}, dataset.fingerprint),
+        DataRecord(assets, dataset.fingerprint, dataset.data_index),
         Augmentation(_framing(config), **augment),
         seed=config.seed,
         batch_size=config.train.batch_size,
         eval_batch_size=config.train.eval_batch_size,
         eval_group=config.model.inference_group_images or config.model.group_images,
+        remote=dataset.remote,
     )
 
 
 def reopen_data(config: ConfigDict, saved: DataRecord) -> ImageBatches:
-    """See `gatework.task.Resumable`. Files that were sound need no decoding again."""
+    """See `gatework.task.Resumable`. Files that have not changed are not read again."""
     return open_data(config, saved)
 
 

@@ -187,7 +187,7 @@ def _open_tfds(location: Location, known: Sequence[str]) -> Corpus:
     languages = _direction(keys, location, known)
 
     def read(split: str) -> Iterator[Pair]:
-        for number, record in enumerate(builder.as_data_source(split), 1):
+        for number, record in enumerate(prepared.tfds_examples(builder, split), 1):
             source, target = (tidy(record[keys[name]].decode()) for name in languages)
             if source or target:
                 yield Pair(source, target, split, number)

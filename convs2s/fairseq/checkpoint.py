@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
+from gatework import storage
+
 # What may stand beside the weights in a file. Each is read as an inert stand-in.
 _BOOKKEEPING = [
     *(
@@ -54,7 +56,7 @@ def read(path: epath.Path) -> Checkpoint:
     allowed += [(type("Inert", (_Inert,), {}), name) for name in _BOOKKEEPING]
     try:
         with (
-            path.open("rb") as file,
+            storage.reading(path) as file,
             torch.serialization.safe_globals(allowed),
             warnings.catch_warnings(action="ignore"),  # Of old containers, which users cannot mend.
         ):

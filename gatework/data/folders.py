@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 from etils import epath
 
+from gatework.data.listing import File, Folder, is_hidden, list_folder
 from gatework.data.sources import report_skipped, split_name
 from gatework.storage import children
 
-# What macOS, Windows, Synology and Jupyter leave in folders, beside names that start with a dot.
-_SYSTEM_FILES = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
-
 
 class Labelled(NamedTuple):
-    """Pairs of a path and an index into `classes`."""
+    """Files, each with an index into `classes` among the `labels`."""
 
-    examples: list[tuple[str, int]]
+    files: list[File]
+    labels: list[int]
     classes: list[str]
 
 
@@ -32,27 +31,27 @@ class Folders:
     noun: str
     suffixes: tuple[str, ...]
 
-    def read(self, root: epath.Path) -> dict[str, Labelled]:
+    def read(self, root: Folder) -> dict[str, Labelled]:
         """The splits of `root/SPLIT/CLASS/...`, or else `root/CLASS/...` as "train"."""
         named = self._split_folders(root)
         if not named:
             return {"train": self._read_classes(root, complete=True)}
 
         splits = {}
-        for folder in named:
-            name = split_name(folder.name) or ""
+        for spelling, folder in named.items():
+            name = split_name(spelling) or ""
             if name in splits:
                 raise ValueError(
-                    f"{root} has two folders for the split {name!r}; remove or merge one."
+                    f"{root.path} has two folders for the split {name!r}; remove or merge one."
                 )
             splits[name] = self._read_classes(folder, complete=name == "train")
-        others = [entry.name for entry in entries(root) if entry not in named]
-        report_skipped(f"item(s) in {root} that are no split with class folders", others)
+        others = [name for name in root.entries if name not in named]
+        report_skipped(f"item(s) in {root.path} that are no split with class folders", others)
         return splits
 
-    def any_in_subfolders(self, root: epath.Path) -> bool:
+    def any_in_subfolders(self, root: Folder) -> bool:
         """Whether any folder in `root` has such a file somewhere under it."""
-        return any(self._walk(folder, []) for folder in self._subfolders(root))
+        return any(any(map(self._matches, folder.walk())) for folder in root.folders.values())
 
     def find(self, paths: Sequence[str]) -> list[str]:
         """The files among `paths`, and those of this kind under the folders among them."""
@@ -64,71 +63,73 @@ class Folders:
                 raise ValueError(
                     f"{name} does not exist; name {self.noun} files, or folders of them."
                 )
-            files = self._walk(path, stray) if path.is_dir() else [name]
+            if not path.is_dir():
+                found.append(name)
+                continue
+            files = self._walk(list_folder(path), stray)
             if not files:
                 raise ValueError(f"{name} holds no {self.noun} files.")
-            found += files
+            found += [file.path for file in files]
         report_skipped(f"file(s) that are not {self.noun}s", stray)
         return found
 
-    def _split_folders(self, root: epath.Path) -> list[epath.Path]:
+    def _split_folders(self, root: Folder) -> dict[str, Folder]:
         """The folders of `root` that are splits. One called "train" may be a class of trains."""
-        folders = self._subfolders(root)
-        named = [folder for folder in folders if split_name(folder.name)]
-        if len(named) < len(folders):
-            named = [folder for folder in named if not any(map(self._matches, entries(folder)))]
-        elif named and not any(map(self._subfolders, named)):
-            raise self._no_classes(named[-1])
-        return [folder for folder in named if self._subfolders(folder)]
+        named = {name: folder for name, folder in root.folders.items() if split_name(name)}
+        if len(named) < len(root.folders):
+            named = {
+                name: folder
+                for name, folder in named.items()
+                if not any(map(self._matches, folder.files.values()))
+            }
+        elif named and not any(folder.folders for folder in named.values()):
+            raise self._no_classes(named[max(named)])
+        return {name: folder for name, folder in named.items() if folder.folders}
 
-    def _no_classes(self, root: epath.Path) -> ValueError:
-        example = root / "cat" / f"first{self.suffixes[0]}"
+    def _no_classes(self, root: Folder) -> ValueError:
+        example = epath.Path(root.path) / "cat" / f"first{self.suffixes[0]}"
         return ValueError(
-            f"{root} holds no class folders with {self.noun}s; put each {self.noun} in a folder "
-            f"named after its class, such as {example}."
+            f"{root.path} holds no class folders with {self.noun}s; put each {self.noun} in a "
+            f"folder named after its class, such as {example}."
         )
 
-    def _read_classes(self, root: epath.Path, *, complete: bool) -> Labelled:
+    def _read_classes(self, root: Folder, *, complete: bool) -> Labelled:
         """With `complete`, a class without files is an error: nothing could be learned of it."""
-        found = Labelled([], [])
+        found = Labelled([], [], [])
         stray: list[str] = []
         loose: list[str] = []
-        for entry in entries(root):
-            if not entry.is_dir():
-                (loose if self._matches(entry) else stray).append(str(entry))
+        for name, entry in root.entries.items():
+            if isinstance(entry, File):
+                (loose if self._matches(entry) else stray).append(entry.path)
             elif files := self._walk(entry, stray):
-                found.examples.extend((file, len(found.classes)) for file in files)
-                found.classes.append(entry.name)
+                found.files.extend(files)
+                found.labels.extend([len(found.classes)] * len(files))
+                found.classes.append(name)
             elif complete:
                 raise ValueError(
-                    f"The class folder {entry} holds no {self.noun}s; fill or remove it."
+                    f"The class folder {entry.path} holds no {self.noun}s; fill or remove it."
                 )
-        if not found.examples:
+        if not found.files:
             raise self._no_classes(root)
         report_skipped(f"file(s) that are not {self.noun}s", stray)
         report_skipped(f"{self.noun}(s) outside any class folder", loose)
         return found
 
-    def _walk(self, folder: epath.Path, stray: list[str]) -> list[str]:
+    def _walk(self, folder: Folder, stray: list[str]) -> list[File]:
         """The files of this kind under `folder`; its other files are added to `stray`."""
         files = []
-        for entry in entries(folder):
-            if self._matches(entry):  # By name first, which saves a look at the disk for each.
-                files.append(str(entry))
-            elif entry.is_dir():
-                files += self._walk(entry, stray)
+        for file in folder.walk():
+            if self._matches(file):
+                files.append(file)
             else:
-                stray.append(str(entry))
+                stray.append(file.path)
         return files
 
-    def _matches(self, path: epath.Path) -> bool:
-        return path.name.lower().endswith(self.suffixes)
-
-    def _subfolders(self, folder: epath.Path) -> list[epath.Path]:
-        return [entry for entry in entries(folder) if not self._matches(entry) and entry.is_dir()]
+    def _matches(self, file: File) -> bool:
+        return file.path.lower().endswith(self.suffixes)
 
 
 def entries(folder: epath.Path) -> list[epath.Path]:
     """What `folder` holds, by name, without hidden and system files."""
     found = sorted(children(folder), key=lambda entry: entry.name)
-    return [e for e in found if not e.name.startswith(".") and e.name not in _SYSTEM_FILES]
+    return [entry for entry in found if not is_hidden(entry.name)]

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -45,6 +46,13 @@ def tfds_splits(builder: Any) -> dict[str, str]:
     others = [name for name in names if not split_name(name)]
     report_skipped("split(s) that are not for train, val or test", others)
     return {ours: name for name in names if (ours := split_name(name))}
+
+
+def tfds_examples(builder: Any, split: str, decoders: Mapping[str, Any] | None = None) -> Any:
+    """Returns the examples of a split as a sequence of dicts; see `shards.Examples`."""
+    from gatework.data.shards import Examples  # It needs array_record, which Windows lacks.
+
+    return Examples(builder.info, split, decoders)
 
 
 def _prepare(name: str, root: epath.Path) -> epath.Path:

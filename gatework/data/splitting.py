@@ -1,5 +1,6 @@
 """Makes the splits that a dataset does not state."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
@@ -15,6 +16,23 @@ Split = TypeVar("Split")
 def as_new_data(splits: dict[str, Split]) -> dict[str, Split]:
     """Of data that a model was not trained on, none is held out: without splits, all is "test"."""
     return {"test": splits["train"]} if set(splits) == {"train"} else splits
+
+
+def training_classes(classes: Mapping[str, Sequence[str]], path: str) -> list[str]:
+    """Returns the training split's `classes`, of those by split. There must be two or more."""
+    if "train" not in classes:
+        raise ValueError(f"{path} has no train split, only {list(classes)}; add one.")
+    if len(classes["train"]) < 2:
+        raise ValueError(
+            f"{path} has the single class {classes['train'][0]!r}, and training needs two or more. "
+            "If the class folders are one level down, give that folder instead."
+        )
+    return list(classes["train"])
+
+
+def content_digest(contents: bytes) -> bytes:
+    """Returns the 16 bytes by which `hold_out` knows an image."""
+    return hashlib.blake2b(contents, digest_size=16).digest()
 
 
 def held_out_shares(options: ConfigDict) -> dict[str, float]:

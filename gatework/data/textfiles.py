@@ -5,14 +5,16 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
+from gatework import storage
 from gatework.config import Rule
 
 LONGEST_TEXT = 2**24  # Characters, or five times War and Peace.
+_FILES_AT_ONCE = 4 * storage.DOWNLOADS
 
 
 def _is_encoding(name: Any) -> bool:
@@ -41,20 +43,27 @@ def lines(
     if path is None:
         yield from _decoded(sys.stdin.buffer, "The standard input", "utf-8", longest)
         return
-    with path.open("rb") as file:
-        zipped = path.name.lower().endswith(".gz")
-        binary = gzip.GzipFile(fileobj=file) if zipped else file
-        yield from _decoded(binary, str(path), encoding, longest)
+    with storage.reading(path) as file:
+        yield from _file_lines(file, str(path), encoding, longest)
 
 
 def whole(path: epath.Path, encoding: str, longest: int = LONGEST_TEXT) -> str:
     """A file as one text, of at most `longest` characters."""
-    text = io.StringIO(newline="")
-    for line in lines(path, encoding, longest):
-        text.write(line)
-        if text.tell() > longest:
-            raise ValueError(f"{path} is longer than {longest:,} characters; split it.")
-    return text.getvalue()
+    return _joined(lines(path, encoding, longest), str(path), longest)
+
+
+def whole_files(paths: Sequence[str], encoding: str) -> Iterator[str]:
+    """Streams many small files, each as one text. Those in a bucket are downloaded together."""
+
+    def read(path: str) -> str:
+        if not storage.is_remote(path):
+            return whole(epath.Path(path), encoding)
+        file = io.BytesIO(storage.read_file(path))
+        return _joined(_file_lines(file, path, encoding, LONGEST_TEXT), path, LONGEST_TEXT)
+
+    for start in range(0, len(paths), _FILES_AT_ONCE):
+        some = paths[start : start + _FILES_AT_ONCE]
+        yield from storage.map_reads(read, some, any(map(storage.is_remote, some)))
 
 
 def sentences(path: epath.Path | None, encoding: str) -> Iterator[str]:
@@ -78,6 +87,20 @@ def named(files: Sequence[str]) -> list[epath.Path | None]:
     if absent := [name for name in files if name != "-" and not epath.Path(name).exists()]:
         raise ValueError(f"{absent[0]} does not exist; name files, or send the text to stdin.")
     return [None if name == "-" else epath.Path(name) for name in files or ["-"]]
+
+
+def _file_lines(file: Any, name: str, encoding: str, longest: int) -> Iterator[str]:
+    binary = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+    return _decoded(binary, name, encoding, longest)
+
+
+def _joined(parts: Iterable[str], name: str, longest: int) -> str:
+    text = io.StringIO(newline="")
+    for part in parts:
+        text.write(part)
+        if text.tell() > longest:
+            raise ValueError(f"{name} is longer than {longest:,} characters; split it.")
+    return text.getvalue()
 
 
 def _decoded(binary: Any, name: str, encoding: str, longest: int) -> Iterator[str]:

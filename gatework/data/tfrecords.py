@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import google_crc32c
-from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 
 from gatework import storage
+from gatework.data.shards import shard_name, write_shard
 from gatework.task import Metrics
 from gatework.workdir import PathLike, absolute
 
-_INFO = "dataset_info.json"
+INFO = "dataset_info.json"
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that.
 
 
@@ -25,28 +25,28 @@ def convert_tfrecords(source: PathLike, tfds_dir: PathLike) -> Metrics:
     """Writes the dataset in the folder `source`, which has its dataset_info.json, to `tfds_dir`."""
     folder = absolute(source)
     try:
-        info = json.loads((folder / _INFO).read_bytes())
+        info = json.loads((folder / INFO).read_bytes())
         name = pathlib.PurePosixPath(info["name"], info.get("configName", ""))
         target = absolute(tfds_dir) / name / info["version"]
         lengths = {s["name"]: list(map(int, s.get("shardLengths", []))) for s in info["splits"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
-            f"{folder} has no {_INFO} that can be read ({error!r}); give the folder of one "
+            f"{folder} has no {INFO} that can be read ({error!r}); give the folder of one "
             "version of a prepared dataset, such as ~/tensorflow_datasets/cifar10/3.0.2."
         ) from error
     if name.is_absolute() or ".." in target.parts or absolute(tfds_dir) not in target.parents:
-        raise ValueError(f"{folder / _INFO} gives its dataset a name that is a path; mend it.")
+        raise ValueError(f"{folder / INFO} gives its dataset a name that is a path; mend it.")
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise ValueError(f"{folder} is in the format {info['fileFormat']}, not in tfrecord.")
-    if storage.is_remote(target) or (target / _INFO).exists():
+    if storage.is_remote(target) or (target / INFO).exists():
         raise ValueError(
             f"{target} is remote or holds a dataset; give --tfds-dir a new local folder."
         )
 
     def convert(split: str, shard: int) -> None:
-        stem, ending = f"{info['name']}-{split}", f"{shard:05}-of-{len(lengths[split]):05}"
-        file = folder / f"{stem}.tfrecord-{ending}"
-        count = _write(_records(file), target / f"{stem}.array_record-{ending}")
+        place = info["name"], split, shard, len(lengths[split])
+        file = folder / shard_name(*place, "tfrecord")
+        count = write_shard(target / shard_name(*place, "array_record"), _records(file))
         if count != lengths[split][shard]:
             raise ValueError(
                 f"{file} has {count} of {lengths[split][shard]} records; fetch it again."
@@ -57,15 +57,15 @@ def convert_tfrecords(source: PathLike, tfds_dir: PathLike) -> Metrics:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda place: convert(*place), shards))
     for file in folder.iterdir():  # The features, and the names of their classes.
-        if file.suffix in (".json", ".txt") and file.name != _INFO:
+        if file.suffix in (".json", ".txt") and file.name != INFO:
             (target / file.name).write_bytes(file.read_bytes())
     # This file comes last, since it is what makes the folder a dataset.
-    storage.replace_file(target / _INFO, json.dumps(info | {"fileFormat": "array_record"}).encode())
+    storage.replace_file(target / INFO, json.dumps(info | {"fileFormat": "array_record"}).encode())
     return {"path": f"tfds:{name}", "examples": {split: sum(n) for split, n in lengths.items()}}
 
 
 def _records(file: epath.Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
+    with storage.reading(file) as stream:
         while header := stream.read(_HEADER.size):
             length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
             record = stream.read(length) if checksum == _checksum(header[:8]) else None
@@ -78,15 +78,3 @@ def _checksum(data: bytes) -> int:
     """TFRecord's masked CRC-32C."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _write(records: Iterator[bytes], file: epath.Path) -> int:
-    # With one record to a group, reading one decompresses no other.
-    writer, count = ArrayRecordWriter(str(file), "group_size:1"), 0
-    try:
-        for record in records:
-            writer.write(record)
-            count += 1
-    finally:
-        writer.close()
-    return count

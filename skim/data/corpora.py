@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from etils import epath
 
+from gatework import storage
 from gatework.data import folders, records, sources, textfiles
-from gatework.storage import matching
 from skim.data import files
 from skim.data.source import Columns, Example, Splits
 
@@ -74,7 +74,10 @@ def _imdb(root: epath.Path) -> Splits:
     reviews: dict[str, str] = {}
     for archive in _named(root, r"(aclimdb.*)\.tar").values():
         try:
-            with archive.open("rb") as file, tarfile.open(fileobj=file, mode="r|*") as members:
+            with (
+                storage.reading(archive) as file,
+                tarfile.open(fileobj=file, mode="r|*") as members,
+            ):
                 for member in members:
                     if _REVIEW.search(member.name) and (contents := members.extractfile(member)):
                         reviews[member.name] = contents.read().decode()
@@ -83,9 +86,10 @@ def _imdb(root: epath.Path) -> Splits:
                 f"{archive} is not a whole archive ({error}); fetch it again."
             ) from None
     if not reviews and root.is_dir():
-        for path in matching(root, "t*/*/*.txt") + matching(root, "aclImdb/t*/*/*.txt"):
-            if _REVIEW.search(str(path)):
-                reviews[str(path)] = textfiles.whole(path, "utf-8")
+        patterns = "t*/*/*.txt", "aclImdb/t*/*/*.txt"
+        found = [str(path) for pattern in patterns for path in storage.matching(root, pattern)]
+        paths = list(filter(_REVIEW.search, found))
+        reviews = dict(zip(paths, textfiles.whole_files(paths, "utf-8"), strict=True))
     splits: Splits = {}
     for place, text in sorted(reviews.items()):
         split, label, _ = place.split("/")[-3:]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from gatework.data import folders, records, sources, textfiles
+from gatework.data import folders, listing, records, sources, textfiles
 from skim.data.source import HINT, Columns, Example, Splits
 
 FOLDERS = folders.Folders("text", (".txt", ".txt.gz"))
@@ -25,20 +25,24 @@ def read_labelled(root: epath.Path, columns: Columns) -> Splits:
         others = [table.name for table in tables if table not in named.values()]
         sources.report_skipped(f"file(s) in {root} that are not named train, val or test", others)
         return {name: _read_split(name, table, columns) for name, table in named.items()}
-    if tables and not FOLDERS.any_in_subfolders(root):
+    folder = listing.list_folder(root)
+    if tables and not FOLDERS.any_in_subfolders(folder):
         if len(tables) > 1:
             raise ValueError(
                 f"{root} holds {', '.join(table.name for table in tables[:10])}; give one of them "
                 "as data.path, or name them train, val and test."
             )
         return {"train": read_table(tables[0], columns)}
-    return {
-        name: [
-            Example(textfiles.whole(epath.Path(file), columns.encoding), found.classes[label], file)
-            for file, label in found.examples
-        ]
-        for name, found in FOLDERS.read(root).items()
-    }
+    return {name: _read_texts(found, columns) for name, found in FOLDERS.read(folder).items()}
+
+
+def _read_texts(found: folders.Labelled, columns: Columns) -> list[Example]:
+    paths = [file.path for file in found.files]
+    texts = textfiles.whole_files(paths, columns.encoding)
+    return [
+        Example(text, found.classes[label], path)
+        for text, label, path in zip(texts, found.labels, paths, strict=True)
+    ]
 
 
 def read_table(path: epath.Path, columns: Columns, *, labelled: bool = True) -> list[Example]:
@@ -78,11 +82,10 @@ def read_inputs(files: Sequence[str], columns: Columns) -> Iterator[records.Reco
     """
     for path in textfiles.named(files):
         if path and path.is_dir():
-            for file in FOLDERS.find([str(path)]):
-                yield {
-                    "file": file,
-                    columns.texts[0]: textfiles.whole(epath.Path(file), columns.encoding),
-                }
+            paths = FOLDERS.find([str(path)])
+            texts = textfiles.whole_files(paths, columns.encoding)
+            for file, text in zip(paths, texts, strict=True):
+                yield {"file": file, columns.texts[0]: text}
         elif path and records.is_table(path):
             rows = records.read(path, columns.texts, columns.encoding, HINT)
             yield from (record for _, record in rows)

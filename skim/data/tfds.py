@@ -33,7 +33,7 @@ def read_tfds(name: str, data_dir: str, columns: Columns) -> Splits:
                 label(record[columns.label]),
                 f"{split} record {index}",
             )
-            for index, record in enumerate(builder.as_data_source(split))
+            for index, record in enumerate(prepared.tfds_examples(builder, split))
         ]
         for ours, split in prepared.tfds_splits(builder).items()
     }

@@ -20,7 +20,7 @@ def read_splits(path: str, tfds_dir: str, encoding: str) -> Splits:
     if (path := sources.located(path, tfds_dir)).startswith(sources.TFDS):
         builder = prepared.tfds_builder(path.removeprefix(sources.TFDS), tfds_dir)
         return {
-            ours: _questions(enumerate(map(_plain, builder.as_data_source(split))), split)
+            ours: _questions(enumerate(map(_plain, prepared.tfds_examples(builder, split))), split)
             for ours, split in prepared.tfds_splits(builder).items()
         }
     splits: Splits = {}

@@ -14,6 +14,8 @@ import threading
 import urllib.parse
 import uuid
 
+PAGE = 1000  # The most objects in one answer to a listing.
+
 
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -29,7 +31,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         match = re.fullmatch(
             r"(/upload|/download)?/storage/v1/b/bucket(/o)?(?:/([^/]*))?", url.path
         )
+        self.server.before_answer(self.query)
         with self.server.lock:
+            self.server.requests.append(self.path)
             if not match:
                 self.server.refused.append(f"{self.command} {url.path}")
                 answer = self.error(400)
@@ -78,7 +82,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
                     folders.add(f"{prefix}{first}/")
                 elif name < self.query.get("endOffset", "\uffff"):
                     items.append(self.describe(name))
-        return {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)}
+        start = int(self.query.get("pageToken", 0))
+        end = start + min(int(self.query.get("maxResults", PAGE)), PAGE)
+        page = {"items": items[start:end], "prefixes": [] if start else sorted(folders)}
+        more = {"nextPageToken": str(end)} if end < len(items) else {}
+        return {"kind": "storage#objects", **page, **more}
 
     def access(self, name):
         if name not in self.server.objects or self.is_outdated(name):
@@ -123,7 +131,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Store(http.server.ThreadingHTTPServer):
-    """Holds gs://bucket. `objects` maps names to contents and generations."""
+    """Holds gs://bucket. `objects` maps names to contents and generations.
+
+    `requests` has the path and query of each request so far.
+    """
 
     request_queue_size = 256
 
@@ -132,6 +143,10 @@ class Store(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.uploads, self.refused = {}, {}, []
         self.lock, self.generations = threading.Lock(), itertools.count(1)
+        self.requests = []
+
+    def before_answer(self, query):
+        """A test may replace this, to hold requests up."""
 
     def put(self, name, contents):
         self.objects[name] = contents, str(next(self.generations))

@@ -17,7 +17,7 @@ import gatework
 from gatework import mesh as meshes
 from gatework.prefetch import training_batches
 from vmoe_jax import task
-from vmoe_jax.data import dataset, photos
+from vmoe_jax.data import dataset, fingerprints, photos
 
 
 def test_worker_processes_give_the_batches_of_threads(trained):
@@ -48,7 +48,7 @@ def test_a_large_folder_is_listed_and_not_read(images, tmp_path, monkeypatch):
     read, files = photos.read, []
     monkeypatch.setattr(photos, "read", lambda path: files.append(path) or read(path))
     monkeypatch.setattr(dataset, "_FILES_READ_AT_START", 59)
-    monkeypatch.setattr(dataset, "_FILES_SAMPLED", 6)
+    monkeypatch.setattr(fingerprints, "_FILES_SAMPLED", 6)
     listed = fingerprint()
     assert len(files) == 6
     assert fingerprint(dataset.Known(["blue", "green", "red"], in_full)) == in_full

@@ -130,6 +130,16 @@ def test_shift_reaches_every_offset_and_no_more():
     assert {result.tobytes() for result in augmented(shift=1)} == want
 
 
+def test_a_large_jpeg_is_decoded_no_finer_than_its_crop_needs(monkeypatch):
+    boxes = []
+    cut = Framing.cut
+    monkeypatch.setattr(Framing, "cut", lambda *args: boxes.append(args[2]) or cut(*args))
+    augmented(saved(RGB.resize((256, 256)), "JPEG"), min_area=0.05)
+    sides = [((right - left) * (bottom - top)) ** 0.5 for left, top, right, bottom in boxes]
+    assert min(sides) >= FRAMING.size
+    assert max(sides) < 2.1 * FRAMING.size
+
+
 def test_random_crops_cover_their_share():
     spans = [np.ptp(result[..., :2], (0, 1)) / 175 for result in augmented(min_area=0.3)]
     areas = np.prod(spans, 1)

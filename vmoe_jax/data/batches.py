@@ -10,7 +10,9 @@ import grain
 import jax
 import numpy as np
 
+from gatework import storage
 from gatework.task import DataRecord, Share
+from vmoe_jax.data import photos
 from vmoe_jax.data.source import Example
 from vmoe_jax.data.transforms import Augmentation, Framing
 
@@ -47,10 +49,15 @@ def framed_batches(
     any batch size and number of devices. Few examples make smaller batches, of few sizes.
     """
     rows = batch_rows(len(examples), rows, group, share.devices)
-    framed, own = examples.map(lambda e: (framing(e[0]), e[1])), share.rows(rows).tolist()
+    own = share.rows(rows).tolist()
+
+    def frame(example: Example) -> tuple[np.ndarray, int]:
+        return framing(example[0]), example[1]
 
     def batch(start: int) -> Batch:
-        present = [framed[start + row] for row in own if start + row < len(framed)]
+        chosen = [examples[start + row] for row in own if start + row < len(examples)]
+        remote = any(photos.is_remote(photo) for photo, _ in chosen)
+        present = storage.map_reads(frame, chosen, remote)
         return collate(present, shapes(len(own), framing))
 
     return grain.MapDataset.source(range(0, len(examples), rows)).map(batch)
@@ -75,6 +82,7 @@ class ImageBatches:
 
     Attributes:
         eval_group: images that compete for expert slots in evaluation.
+        remote: whether the examples are downloaded, which is done many at a time.
         share: the rows of each batch to load; None for all.
     """
 
@@ -85,6 +93,7 @@ class ImageBatches:
     batch_size: int
     eval_batch_size: int
     eval_group: int
+    remote: bool
     share: Share | None = None
 
     def shared_out(self, share: Share) -> "ImageBatches":
@@ -95,7 +104,7 @@ class ImageBatches:
 
     def train_batch(self, index: int) -> Batch:
         rows = index * self.batch_size + (self.share or everything(1)).rows(self.batch_size)
-        examples = [self._stream[row] for row in rows.tolist()]
+        examples = storage.map_reads(self._stream.__getitem__, rows.tolist(), self.remote)
         return collate(examples, shapes(len(rows), self.augmentation.framing))
 
     def eval_batches(self, split: str, devices: int) -> grain.MapDataset[Batch]:

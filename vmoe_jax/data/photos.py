@@ -1,20 +1,13 @@
 """Turns an image, however it was saved, into upright 8-bit pixels."""
 
-import io
 import os
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 from PIL import Image, ImageOps
 
-# Pillow knows more formats, but hands some of them, such as EPS, to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-# HEIC is listed so that a phone's photos get an error, and are not taken for stray files.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
-)
+from gatework import storage
+from gatework.data import images
 
 
 class Encoded(NamedTuple):
@@ -31,18 +24,22 @@ def read(path: str | os.PathLike[str]) -> Encoded:
     """The bytes of an image file."""
     name = os.fspath(path)
     try:
-        # For a small file, making an `epath.Path` takes longer than reading it.
-        with epath.Path(name).open("rb") if "://" in name else open(name, "rb") as file:
-            return Encoded(file.read(), name)
+        return Encoded(storage.read_file(name), name)
+    except FileNotFoundError as error:  # A bucket's message is only the name again.
+        raise ValueError(f"Cannot read the image {path}: it does not exist.") from error
     except OSError as error:
         raise ValueError(f"Cannot read the image {path}: {error.strerror or error}.") from error
+
+
+def is_remote(photo: Photo) -> bool:
+    """Whether `photo` is a file that has to be downloaded."""
+    return isinstance(photo, str | os.PathLike) and storage.is_remote(photo)
 
 
 def decode(photo: Photo, channels: int, min_side: int | None) -> Image.Image:
     """`photo` as a grey or RGB image, on white where it was transparent.
 
-    A large JPEG is decoded at down to 1/8 of its size, which is several times faster, as long as
-    both sides keep `min_side` pixels. None decodes it in full.
+    A large JPEG is reduced as long as both sides keep `min_side` pixels. None decodes it in full.
     """
     if isinstance(photo, str | os.PathLike):
         photo = read(photo)
@@ -50,16 +47,8 @@ def decode(photo: Photo, channels: int, min_side: int | None) -> Image.Image:
         return _plain(ImageOps.exif_transpose(photo), channels)
     if not isinstance(photo, Encoded):
         return _plain(_from_array(np.asarray(photo)), channels)
-    try:
-        image = Image.open(io.BytesIO(photo.contents), formats=_FORMATS)
-        image.draft(None, (min_side, min_side) if min_side else None)
-        ImageOps.exif_transpose(image, in_place=True)
+    with images.decoded(photo.contents, photo.name, min_side) as image:
         return _plain(image, channels)
-    except Image.UnidentifiedImageError:
-        cause = f"it is not one of {', '.join(_FORMATS)}"
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
-        cause = str(error).rstrip(".")
-    raise ValueError(f"Cannot decode the image {photo.name}: {cause}. Convert or remove it.")
 
 
 def to_uint8(pixels: np.ndarray) -> np.ndarray:

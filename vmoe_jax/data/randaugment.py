@@ -7,6 +7,8 @@ from PIL import Image, ImageEnhance, ImageOps
 
 # The magnitude at which operations reach the strengths written below.
 _FULL_MAGNITUDE = 10
+# Rotations, shears and translations take the nearest pixel. Interpolating is ten times slower.
+_RESAMPLE = Image.Resampling.NEAREST
 
 
 def _grey(image: Image.Image) -> tuple[int, ...]:
@@ -15,11 +17,7 @@ def _grey(image: Image.Image) -> tuple[int, ...]:
 
 def _warp(image: Image.Image, *matrix: float) -> Image.Image:
     return image.transform(
-        image.size,
-        Image.Transform.AFFINE,
-        matrix,
-        Image.Resampling.BILINEAR,
-        fillcolor=_grey(image),
+        image.size, Image.Transform.AFFINE, matrix, _RESAMPLE, fillcolor=_grey(image)
     )
 
 
@@ -39,9 +37,7 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "contrast": _enhance(ImageEnhance.Contrast),
     "brightness": _enhance(ImageEnhance.Brightness),
     "sharpness": _enhance(ImageEnhance.Sharpness),
-    "rotate": lambda image, s: image.rotate(
-        30 * s, Image.Resampling.BILINEAR, fillcolor=_grey(image)
-    ),
+    "rotate": lambda image, s: image.rotate(30 * s, _RESAMPLE, fillcolor=_grey(image)),
     "shear_x": lambda image, s: _warp(image, 1, 0.3 * s, -0.15 * s * image.height, 0, 1, 0),
     "shear_y": lambda image, s: _warp(image, 1, 0, 0, 0.3 * s, 1, -0.15 * s * image.width),
     "translate_x": lambda image, s: _warp(image, 1, 0, 0.3 * s * image.width, 0, 1, 0),

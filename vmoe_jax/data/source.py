@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gatework.data.folders import Folders
-from vmoe_jax.data.photos import SUFFIXES, Encoded
+from gatework.data.images import SUFFIXES
+from gatework.data.listing import File
+from vmoe_jax.data.photos import Encoded
 
 FOLDERS = Folders("image", SUFFIXES)
 
@@ -27,7 +29,9 @@ class Source(NamedTuple):
     Attributes:
         splits: by the names "train", "val" and "test". Data that states no split is all "train".
         fingerprint: for data that can vouch for itself without being read in full.
+        files: for a folder of images, what the listing says of each split's files.
     """
 
     splits: dict[str, Split]
     fingerprint: str | None = None
+    files: dict[str, list[File]] | None = None

@@ -21,7 +21,7 @@ def read_tfds(name: str, data_dir: str) -> Source:
 
     def open_split(split: str) -> grain.MapDataset[Example]:
         # TFDS's own decoder returns CMYK and palette images as raw channels and indices.
-        records = builder.as_data_source(split, decoders={image_key: tfds.decode.SkipDecoding()})
+        records = prepared.tfds_examples(builder, split, {image_key: tfds.decode.SkipDecoding()})
 
         def example(index: int, record: dict[str, Any]) -> Example:
             where = f"number {index} of {sources.TFDS}{name}, split {split}"

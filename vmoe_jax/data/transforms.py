@@ -88,24 +88,27 @@ class Augmentation:
         """uint8 pixels `[size, size, channels]`."""
         size = self.framing.size
         if self.min_area < 1:
-            image = photos.decode(
-                photo, self.framing.channels, math.ceil(size / self.min_area**0.5)
-            )
-            image = self.framing.cut(image, _random_box(image, self.min_area, rng))
+            # The crop's area is drawn first: the larger it is, the fewer pixels need decoding.
+            share = rng.uniform(self.min_area, 1)
+            image = photos.decode(photo, self.framing.channels, math.ceil(size / share**0.5))
+            image = self.framing.cut(image, _random_box(image, share, rng))
         else:
             image = self.framing.frame(photo)
-        pixels = _pixels(
-            randaugment(image, rng, self.randaugment_layers, self.randaugment_magnitude)
-        )
-        if self.shift:
-            for axis, offset in enumerate(rng.integers(-self.shift, self.shift + 1, 2).tolist()):
-                pixels = pixels.take(np.arange(offset, offset + size), axis, mode="clip")
-        return pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
+        image = randaugment(image, rng, self.randaugment_layers, self.randaugment_magnitude)
+        offsets = rng.integers(-self.shift, self.shift + 1, 2).tolist() if self.shift else []
+        if self.flip and rng.random() < 0.5:
+            # Pillow mirrors several times faster than NumPy. The shift is mirrored with it.
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            offsets[1:] = [-offset for offset in offsets[1:]]
+        pixels = _pixels(image)
+        for axis, offset in enumerate(offsets):
+            pixels = pixels.take(np.arange(offset, offset + size), axis, mode="clip")
+        return pixels
 
 
-def _random_box(image: Image.Image, min_area: float, rng: np.random.Generator) -> Box:
-    """Inception's crop; one that would not fit is shrunk until it does."""
-    area = rng.uniform(min_area, 1) * image.width * image.height
+def _random_box(image: Image.Image, share: float, rng: np.random.Generator) -> Box:
+    """Inception's crop of this `share` of the area; one that would not fit is shrunk."""
+    area = share * image.width * image.height
     stretch = _MAX_STRETCH ** rng.uniform(-1, 1)
     width, height = math.sqrt(area * stretch), math.sqrt(area / stretch)
     shrink = min(1, image.width / width, image.height / height)

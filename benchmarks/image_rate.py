@@ -1,0 +1,76 @@
+"""Measures how many training images one core prepares in a second, and the cores that a chip needs.
+
+    python benchmarks/image_rate.py --data=FOLDER
+    python benchmarks/image_rate.py --data=tfds:NAME --tfds-dir=DIR
+
+The data should be a few thousand photos of ImageNet's size. Time is this process's CPU time, so
+other work on the machine hardly counts. A Markdown table goes to stdout.
+"""
+
+import argparse
+import statistics
+import time
+
+from ml_collections import ConfigDict
+from timing import print_row
+
+from gatework import config as configs
+from gatework import mesh as meshes
+from gatework.chips import CHIPS
+from vmoe_jax import task
+
+CONFIGS = (
+    "s32_imagenet",
+    "s32_imagenet_384",
+    "b16_imagenet21k",
+    "b16_imagenet_384",
+    "l16",
+    "h14",
+    "15b",
+)
+CHIP_NAMES = ("v4", "v5e", "v5p", "v6e", "h100")
+SHARE_OF_PEAK = 0.4
+BATCH_SIZE = 256
+
+
+def images_per_cpu_second(config: ConfigDict, batches: int) -> float:
+    """Returns the median rate at which batches are read, decoded, augmented and stacked."""
+    data = task.open_data(config, None)
+    data.train_batch(0)
+    rates = []
+    for index in range(1, batches + 1):
+        start = time.process_time()
+        data.train_batch(index)
+        rates.append(config.train.batch_size / (time.process_time() - start))
+    return statistics.median(rates)
+
+
+def flops_per_image(config: ConfigDict) -> float:
+    """Counts the FLOPs of the forward and the backward pass for one image."""
+    model = task.build_model(config, task.guess_assets(config), meshes.for_training(1))
+    return model.training_flops(task.batch_shapes(config, 1)) / config.train.batch_size
+
+
+def main() -> None:
+    """Prints a row for each config."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", required=True, help="a folder of class folders, or tfds:NAME")
+    parser.add_argument("--tfds-dir", default="")
+    parser.add_argument("--batches", type=int, default=11)
+    args = parser.parse_args()
+
+    columns = [f"Cores for each {chip}" for chip in CHIP_NAMES]
+    print_row("Config", "Images per CPU-second", "GFLOP per image", *columns, header=True)
+    for name in CONFIGS:
+        config = configs.load(f"vmoe/{name}")
+        config.data.update(path=args.data, tfds_dir=args.tfds_dir, val_fraction=0.0)
+        config.train.batch_size = BATCH_SIZE
+        rate = images_per_cpu_second(config, args.batches)
+        flops = flops_per_image(config)
+        needed = [SHARE_OF_PEAK * CHIPS[chip].flops / flops for chip in CHIP_NAMES]
+        cores = [f"{images / rate:.2f}" for images in needed]
+        print_row(f"`vmoe/{name}`", f"{rate:.0f}", f"{flops / 1e9:,.1f}", *cores)
+
+
+if __name__ == "__main__":
+    main()
