@@ -3,8 +3,9 @@
     python benchmarks/image_rate.py --data=FOLDER
     python benchmarks/image_rate.py --data=tfds:NAME --tfds-dir=DIR
 
-The data should be a few thousand photos of ImageNet's size. Time is this process's CPU time, so
-other work on the machine hardly counts. A Markdown table goes to stdout.
+The data should be a few thousand photos of ImageNet's size. Time is this process's CPU time, and
+the configs take turns, so that other work on the machine affects them little and alike. A Markdown
+table of the medians goes to stdout.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from gatework import config as configs
 from gatework import mesh as meshes
 from gatework.chips import CHIPS
 from vmoe_jax import task
+from vmoe_jax.data.batches import ImageBatches
 
 CONFIGS = (
     "s32_imagenet",
@@ -33,16 +35,11 @@ SHARE_OF_PEAK = 0.4
 BATCH_SIZE = 256
 
 
-def images_per_cpu_second(config: ConfigDict, batches: int) -> float:
-    """Returns the median rate at which batches are read, decoded, augmented and stacked."""
-    data = task.open_data(config, None)
-    data.train_batch(0)
-    rates = []
-    for index in range(1, batches + 1):
-        start = time.process_time()
-        data.train_batch(index)
-        rates.append(config.train.batch_size / (time.process_time() - start))
-    return statistics.median(rates)
+def images_per_cpu_second(data: ImageBatches, index: int) -> float:
+    """Returns the rate at which one batch is read, decoded, augmented and stacked."""
+    start = time.process_time()
+    data.train_batch(index)
+    return data.batch_size / (time.process_time() - start)
 
 
 def flops_per_image(config: ConfigDict) -> float:
@@ -56,16 +53,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True, help="a folder of class folders, or tfds:NAME")
     parser.add_argument("--tfds-dir", default="")
-    parser.add_argument("--batches", type=int, default=11)
+    parser.add_argument("--batches", type=int, default=15)
     args = parser.parse_args()
+
+    chosen = {name: configs.load(f"vmoe/{name}") for name in CONFIGS}
+    for config in chosen.values():
+        config.data.update(path=args.data, tfds_dir=args.tfds_dir, val_fraction=0.0)
+        config.train.batch_size = BATCH_SIZE
+    datasets = {name: task.open_data(config, None) for name, config in chosen.items()}
+    rates: dict[str, list[float]] = {name: [] for name in CONFIGS}
+    for index in range(args.batches):
+        for name, data in datasets.items():
+            rates[name].append(images_per_cpu_second(data, index))
 
     columns = [f"Cores for each {chip}" for chip in CHIP_NAMES]
     print_row("Config", "Images per CPU-second", "GFLOP per image", *columns, header=True)
-    for name in CONFIGS:
-        config = configs.load(f"vmoe/{name}")
-        config.data.update(path=args.data, tfds_dir=args.tfds_dir, val_fraction=0.0)
-        config.train.batch_size = BATCH_SIZE
-        rate = images_per_cpu_second(config, args.batches)
+    for name, config in chosen.items():
+        rate = statistics.median(rates[name])
         flops = flops_per_image(config)
         needed = [SHARE_OF_PEAK * CHIPS[chip].flops / flops for chip in CHIP_NAMES]
         cores = [f"{images / rate:.2f}" for images in needed]

@@ -60,7 +60,8 @@ def measure(workdir: str, capacities: list[float], images: int, batch_size: int)
     rows = [(model.framing(examples[i][0]), labels[examples[i][1]]) for i in order]
     like = shapes(batch_size, model.framing)
     starts = range(0, len(rows) - batch_size + 1, batch_size)
-    batches = [collate(rows[start : start + batch_size], like) for start in starts]
+    parts = [rows[start : start + batch_size] for start in starts]
+    batches = [collate(part.__getitem__, len(part), like, remote=False) for part in parts]
     batches = jax.device_put(batches, meshes.batch_sharding(model.mesh))
 
     settings = [("Dropless", None), *((name, c) for name in ROUTINGS for c in capacities)]

@@ -1,5 +1,6 @@
 """Prepares this host's rows of each batch in the background, while the devices work."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 
 import grain
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from gatework import limits
@@ -27,8 +29,10 @@ def training_batches(
     data: Data, indices: range, mesh: Mesh, workers: int
 ) -> Generator[Batch, None, None]:
     """The training batches with these `indices`. `Shareable` data may use `workers` processes."""
+    if isinstance(data, Shareable) and workers:
+        return _from_workers(data, indices, mesh, workers)
     if isinstance(data, Shareable):
-        return prefetch(data.shared_out(share_of(mesh)).train_batch, indices, mesh, workers)
+        return prefetch(data.shared_out(share_of(mesh)).train_batch, indices, mesh)
     return prefetch(_own_rows(data.train_batch, mesh), indices, mesh)
 
 
@@ -50,7 +54,7 @@ def share_of(mesh: Mesh) -> Share:
 
 
 def prefetch(
-    make_rows: Callable[[int], Batch], indices: range, mesh: Mesh, workers: int = 0
+    make_rows: Callable[[int], Batch], indices: range, mesh: Mesh
 ) -> Generator[Batch, None, None]:
     """Yields, in order and on the devices, the batches of which this host has `make_rows(i)`."""
     sharding = batch_sharding(mesh)
@@ -60,18 +64,40 @@ def prefetch(
 
     # Grain takes the `repr` of what it maps, and that of a method would spell out all the data.
     source = grain.MapDataset.source(indices).map(lambda index: make_rows(index))
-    if workers:
-        processes = grain.MultiprocessingOptions(num_workers=_affordable(workers))
-        rows = source.to_iter_dataset(grain.ReadOptions(0, 0))
-        batches = rows.mp_prefetch(processes, _follow_parent).map(place)
-    else:
-        threads = min(limits.cores(), _MAX_THREADS) if len(indices) > 1 else 0
-        batches = source.map(place).to_iter_dataset(grain.ReadOptions(threads, threads))
-    iterator = iter(batches)
-    try:
+    threads = min(limits.cores(), _MAX_THREADS) if len(indices) > 1 else 0
+    batches = source.map(place).to_iter_dataset(grain.ReadOptions(threads, threads))
+    with contextlib.closing(iter(batches)) as iterator:
         yield from iterator
-    finally:
-        iterator.close()
+
+
+def _from_workers(
+    data: Shareable, indices: range, mesh: Mesh, workers: int
+) -> Generator[Batch, None, None]:
+    """Yields the training batches on the devices, from worker processes.
+
+    A worker makes one device's rows at a time. Each worker keeps a few of its results in memory,
+    so with a host's rows as the unit, a hundred workers would need hundreds of gigabytes.
+    """
+    sharding = batch_sharding(mesh)
+    places = share_of(mesh).places
+    devices = [mesh.devices.flat[place] for place in places]
+    parts = [data.shared_out(Share((place,), mesh.size)) for place in places]
+
+    def make_part(number: int) -> Batch:
+        step, part = divmod(number, len(parts))
+        return parts[part].train_batch(indices[step])
+
+    def join(*arrays: np.ndarray) -> jax.Array:
+        shape = (len(arrays[0]) * mesh.size, *arrays[0].shape[1:])
+        shards = jax.device_put(list(arrays), devices)
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    source = grain.MapDataset.range(len(indices) * len(parts)).map(make_part)
+    processes = grain.MultiprocessingOptions(num_workers=_affordable(workers))
+    results = source.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(processes, _follow_parent)
+    with contextlib.closing(iter(results)) as iterator:
+        for _ in indices:
+            yield jax.tree.map(join, *[next(iterator) for _ in parts])
 
 
 def _affordable(workers: int) -> int:

@@ -19,6 +19,6 @@ def get_config() -> ConfigDict:
     config.augment.update(mixup=0.5, randaugment_magnitude=20.0)
     config.model.update(size="B", patch_size=16, placement="every-2")
     config.model.update(pre_logits=None, expert_dropout_rate=None)
-    config.train.update(steps=1_032_000, batch_size=4096)
+    config.train.update(steps=1_032_000, batch_size=4096, workers=80)
     config.optimizer.update(learning_rate=8e-4, warmup=10_000 / 1_032_000)
     return config

@@ -16,4 +16,5 @@ def get_config() -> ConfigDict:
     """8 epochs, with a new head."""
     config = load("vmoe/s32_imagenet_384")
     config.model.update(size="B", patch_size=16, placement="every-2")
+    config.train.workers = 32
     return config

@@ -17,4 +17,5 @@ def get_config() -> ConfigDict:
     config = load("vmoe/l16")
     config.model.update(size="H", patch_size=14, pre_logits=1280)
     config.optimizer.update(learning_rate=3e-4, clip_norm=10.0)
+    config.train.workers = 12
     return config

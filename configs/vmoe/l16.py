@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config = load("vmoe/b16_imagenet21k")
     config.model.update(size="L", pre_logits=1024, num_experts=32)
     config.optimizer.learning_rate = 4e-4
+    config.train.workers = 24
     config.mesh.expert = 32
     config.compute.remat = True
     return config

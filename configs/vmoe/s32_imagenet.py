@@ -22,7 +22,8 @@ def get_config() -> ConfigDict:
     config.model.update(size="S", patch_size=32, placement="last-2", pooling="token")
     config.model.update(pre_logits=512, expert_dropout_rate=0.2)
     config.loss.name = "sigmoid"
-    config.train.update(steps=46_900, batch_size=8192, eval_batch_size=1024, workers=16)
+    config.train.update(steps=46_900, batch_size=8192, eval_batch_size=1024)
+    config.train.workers = 128  # Or as many as a host has cores; see `docs/pod-data.md`.
     config.train.update(log_every=100, eval_every=1000, checkpoint_every=1000)
     config.optimizer.update(learning_rate=3e-3, schedule="linear", warmup=10_000 / 46_900)
     config.mesh.expert = 8

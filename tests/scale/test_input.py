@@ -21,9 +21,10 @@ from vmoe_jax.data import dataset, fingerprints, photos
 
 
 def test_worker_processes_give_the_batches_of_threads(trained):
-    data, mesh = task.open_data(gatework.load(trained).config, None), meshes.for_training(1)
+    data, mesh = task.open_data(gatework.load(trained).config, None), meshes.for_training(2)
     threads, processes = (list(training_batches(data, range(3, 8), mesh, n)) for n in (0, 2))
     assert_trees_identical(processes, threads)
+    assert processes[0].images.sharding == threads[0].images.sharding
     assert_trees_identical(jax.device_get(threads[0]), data.train_batch(3))
 
 

@@ -91,7 +91,13 @@ def test_workers_end_when_their_parent_is_killed():
 import sys
 import numpy as np
 from gatework import mesh, prefetch
-batches = prefetch.prefetch(lambda i: np.full(8, i), range(10**6), mesh.for_training(1), workers=2)
+
+class Data:
+    def shared_out(self, share): return self
+    def batch_shapes(self): return np.zeros(8)
+    def train_batch(self, index): return np.full(8, index)
+
+batches = prefetch.training_batches(Data(), range(10**6), mesh.for_training(1), workers=2)
 print(next(batches)[0], next(batches)[0], flush=True)
 sys.stdin.read()
 """

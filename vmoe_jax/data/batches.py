@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import grain
@@ -25,11 +25,18 @@ class Batch(NamedTuple):
     mask: np.ndarray
 
 
-def collate(examples: Sequence[tuple[np.ndarray, int]], like: Batch) -> Batch:
-    """Stacks (pixels, label) pairs, and pads them to the shapes of `like`."""
+def collate(
+    load: Callable[[int], tuple[np.ndarray, int]], count: int, like: Batch, remote: bool
+) -> Batch:
+    """Fills `count` rows with the pixels and label from `load(row)`, and pads them to `like`."""
     batch = Batch._make(np.zeros(array.shape, array.dtype) for array in like)
-    for row, (pixels, label) in enumerate(examples):
-        batch.images[row], batch.labels[row], batch.mask[row] = pixels, label, True
+
+    def fill(row: int) -> None:
+        # Each image goes straight into its row, so that the next one can reuse its memory.
+        batch.images[row], batch.labels[row] = load(row)
+
+    storage.map_reads(fill, range(count), remote)
+    batch.mask[:count] = True
     return batch
 
 
@@ -51,14 +58,15 @@ def framed_batches(
     rows = batch_rows(len(examples), rows, group, share.devices)
     own = share.rows(rows).tolist()
 
-    def frame(example: Example) -> tuple[np.ndarray, int]:
-        return framing(example[0]), example[1]
-
     def batch(start: int) -> Batch:
         chosen = [examples[start + row] for row in own if start + row < len(examples)]
         remote = any(photos.is_remote(photo) for photo, _ in chosen)
-        present = storage.map_reads(frame, chosen, remote)
-        return collate(present, shapes(len(own), framing))
+
+        def load(row: int) -> tuple[np.ndarray, int]:
+            photo, label = chosen[row]
+            return framing(photo), label
+
+        return collate(load, len(chosen), shapes(len(own), framing), remote)
 
     return grain.MapDataset.source(range(0, len(examples), rows)).map(batch)
 
@@ -104,8 +112,8 @@ class ImageBatches:
 
     def train_batch(self, index: int) -> Batch:
         rows = index * self.batch_size + (self.share or everything(1)).rows(self.batch_size)
-        examples = storage.map_reads(self._stream.__getitem__, rows.tolist(), self.remote)
-        return collate(examples, shapes(len(rows), self.augmentation.framing))
+        like = shapes(len(rows), self.augmentation.framing)
+        return collate(lambda row: self._stream[int(rows[row])], len(rows), like, self.remote)
 
     def eval_batches(self, split: str, devices: int) -> grain.MapDataset[Batch]:
         options = self.eval_batch_size, self.eval_group, self.share or everything(devices)
