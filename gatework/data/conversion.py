@@ -152,8 +152,10 @@ class _Packer:
         shards = {split: self._write_split(split) for split in self._splits}
         if self._damaged:
             paths = sorted(self._damaged)
-            others = f" So too: {sources.first_few(paths[1:])}." if paths[1:] else ""
-            raise ValueError(f"{self._damaged[paths[0]]}{others}")
+            sentences = [str(self._damaged[paths[0]])]
+            if len(paths) > 1:
+                sentences.append(f"These cannot be used either: {sources.first_few(paths[1:])}.")
+            raise ValueError(" ".join(sentences))
 
         survey = np.array(self._splits["train"].labels), self._digests["train"]
         made = splitting.make_splits(shards, {"val": val_fraction}, lambda: survey)

@@ -54,16 +54,16 @@ def whole(path: epath.Path, encoding: str, longest: int = LONGEST_TEXT) -> str:
 
 def whole_files(paths: Sequence[str], encoding: str) -> Iterator[str]:
     """Streams many small files, each as one text. Those in a bucket are downloaded together."""
+    if not any(map(storage.is_remote, paths)):
+        yield from (whole(epath.Path(path), encoding) for path in paths)
+        return
 
     def read(path: str) -> str:
-        if not storage.is_remote(path):
-            return whole(epath.Path(path), encoding)
         file = io.BytesIO(storage.read_file(path))
         return _joined(_file_lines(file, path, encoding, LONGEST_TEXT), path, LONGEST_TEXT)
 
     for start in range(0, len(paths), _FILES_AT_ONCE):
-        some = paths[start : start + _FILES_AT_ONCE]
-        yield from storage.map_reads(read, some, any(map(storage.is_remote, some)))
+        yield from storage.map_reads(read, paths[start : start + _FILES_AT_ONCE], remote=True)
 
 
 def sentences(path: epath.Path | None, encoding: str) -> Iterator[str]:

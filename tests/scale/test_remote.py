@@ -18,13 +18,13 @@ from vmoe_jax.data.dataset import open_dataset
 
 OPEN_IMAGES = """
 from gatework import config as configs
-from gatework.data import sources
+from gatework import workdir
 from vmoe_jax import task
 
 config = configs.load("vmoe/images")
 config.data.path = "gs://bucket/data"
 config.train.batch_size = 16
-sources.pin_paths(config)
+workdir.absolute("gs://bucket/run")  # A workdir there turns gcsfs's cache of listings off.
 data = task.open_data(config, None)
 """
 
