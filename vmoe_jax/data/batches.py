@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import grain
 import jax
 import numpy as np
 
+from gatework import storage
 from gatework.task import DataRecord, Share
+from vmoe_jax.data import photos
 from vmoe_jax.data.source import Example
 from vmoe_jax.data.transforms import Augmentation, Framing
 
@@ -23,11 +25,18 @@ class Batch(NamedTuple):
     mask: np.ndarray
 
 
-def collate(examples: Sequence[tuple[np.ndarray, int]], like: Batch) -> Batch:
-    """Stacks (pixels, label) pairs, and pads them to the shapes of `like`."""
+def collate(
+    load: Callable[[int], tuple[np.ndarray, int]], count: int, like: Batch, remote: bool
+) -> Batch:
+    """Fills `count` rows with the pixels and label from `load(row)`, and pads them to `like`."""
     batch = Batch._make(np.zeros(array.shape, array.dtype) for array in like)
-    for row, (pixels, label) in enumerate(examples):
-        batch.images[row], batch.labels[row], batch.mask[row] = pixels, label, True
+
+    def fill(row: int) -> None:
+        # Each image goes straight into its row, so that the next one can reuse its memory.
+        batch.images[row], batch.labels[row] = load(row)
+
+    storage.map_reads(fill, range(count), remote)
+    batch.mask[:count] = True
     return batch
 
 
@@ -47,11 +56,17 @@ def framed_batches(
     any batch size and number of devices. Few examples make smaller batches, of few sizes.
     """
     rows = batch_rows(len(examples), rows, group, share.devices)
-    framed, own = examples.map(lambda e: (framing(e[0]), e[1])), share.rows(rows).tolist()
+    own = share.rows(rows).tolist()
 
     def batch(start: int) -> Batch:
-        present = [framed[start + row] for row in own if start + row < len(framed)]
-        return collate(present, shapes(len(own), framing))
+        chosen = [examples[start + row] for row in own if start + row < len(examples)]
+        remote = any(photos.is_remote(photo) for photo, _ in chosen)
+
+        def load(row: int) -> tuple[np.ndarray, int]:
+            photo, label = chosen[row]
+            return framing(photo), label
+
+        return collate(load, len(chosen), shapes(len(own), framing), remote)
 
     return grain.MapDataset.source(range(0, len(examples), rows)).map(batch)
 
@@ -75,6 +90,7 @@ class ImageBatches:
 
     Attributes:
         eval_group: images that compete for expert slots in evaluation.
+        remote: whether the examples are downloaded, which is done many at a time.
         share: the rows of each batch to load; None for all.
     """
 
@@ -85,6 +101,7 @@ class ImageBatches:
     batch_size: int
     eval_batch_size: int
     eval_group: int
+    remote: bool
     share: Share | None = None
 
     def shared_out(self, share: Share) -> "ImageBatches":
@@ -95,8 +112,8 @@ class ImageBatches:
 
     def train_batch(self, index: int) -> Batch:
         rows = index * self.batch_size + (self.share or everything(1)).rows(self.batch_size)
-        examples = [self._stream[row] for row in rows.tolist()]
-        return collate(examples, shapes(len(rows), self.augmentation.framing))
+        like = shapes(len(rows), self.augmentation.framing)
+        return collate(lambda row: self._stream[int(rows[row])], len(rows), like, self.remote)
 
     def eval_batches(self, split: str, devices: int) -> grain.MapDataset[Batch]:
         options = self.eval_batch_size, self.eval_group, self.share or everything(devices)
