@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.has-demo
 	$(BIN)/gatework train --config=vmoe/mnist5k --workdir=runs/demo
@@ -10,6 +10,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-slow: $(VENV)/.has-dev $(VENV)/.has-gpu-compile
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

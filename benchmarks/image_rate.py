@@ -17,7 +17,7 @@ from timing import print_row
 
 from gatework import config as configs
 from gatework import mesh as meshes
-from gatework.chips import CHIPS
+from gatework.targets import CHIPS
 from vmoe_jax import task
 from vmoe_jax.data.batches import ImageBatches
 
@@ -71,7 +71,7 @@ def main() -> None:
     for name, config in chosen.items():
         rate = statistics.median(rates[name])
         flops = flops_per_image(config)
-        needed = [SHARE_OF_PEAK * CHIPS[chip].flops / flops for chip in CHIP_NAMES]
+        needed = [SHARE_OF_PEAK * CHIPS[chip].rates.flops / flops for chip in CHIP_NAMES]
         cores = [f"{images / rate:.2f}" for images in needed]
         print_row(f"`vmoe/{name}`", f"{rate:.0f}", f"{flops / 1e9:,.1f}", *cores)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/plans.py [large] [traffic] [memory]
 
-Markdown tables go to stdout. The last needs the extra `gpu-compile`. Nothing runs on an accelerator.
+Markdown tables go to stdout. The last one needs the extra `gpu-compile`, and no GPU.
 """
 
 import argparse

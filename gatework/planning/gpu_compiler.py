@@ -14,7 +14,7 @@ _GPUS_ON_A_HOST = 8
 class _Cores(NamedTuple):
     """The streaming multiprocessors of a GPU, as the CUDA runtime reports them."""
 
-    count: int
+    number: int
     threads: int
     float_units: int
     shared_bytes: int
@@ -66,7 +66,7 @@ def _description(target: Target) -> str:
             cuda_compute_capability {{
                 major: {major} minor: {minor} feature_extension: {extension}
             }}
-            core_count: {cores.count}
+            core_count: {cores.number}
             fpus_per_core: {cores.float_units}
             threads_per_core_limit: {cores.threads}
             threads_per_block_limit: 1024

@@ -160,7 +160,7 @@ def test_in_bfloat16_an_answer_hardly_depends_on_its_batch(optimised):
     mesh = meshes.for_training(1, jax.devices()[:1])
     model = task.build_model(config, task.guess_assets(config), mesh)
     params = jax.jit(model.init)(KEY)
-    images = list(np.random.default_rng(0).integers(0, 256, (32, 28, 28), np.uint8))
-    alone = np.concatenate([model.encode(params, [image]).features for image in images])
-    same = np.isclose(alone, model.encode(params, images).features, atol=1e-5).all(1)
+    images = list(np.random.default_rng(0).integers(0, 256, (128, 28, 28), np.uint8))
+    alone = np.concatenate([model.encode(params, [image]).features for image in images[:16]])
+    same = np.isclose(alone, model.encode(params, images).features[:16], atol=1e-5).all(1)
     assert same.mean() > 0.5

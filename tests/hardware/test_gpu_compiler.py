@@ -84,6 +84,12 @@ def test_every_config_trains_and_infers(chip, name):
     assert compiled(traced_inference(sketch), chip)[0] == uses_cudnn
 
 
+@pytest.mark.parametrize("name", gatework.config.bundled())
+def test_every_config_lowers_for_a_tpu(name):
+    config, devices = shallow(name)
+    assert gatework.plan(config, devices, "v5p")["fits"]
+
+
 @pytest.mark.parametrize(
     "fields",
     [
