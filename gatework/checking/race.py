@@ -1,5 +1,6 @@
 """Times a task's training step with its defaults, and with each other choice in turn."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,7 +46,7 @@ class Race:
         """Each setting's name, and a function that measures it. The default's must run first."""
         yield DEFAULT, self._measure_default
         for name, fields in self.settings.items():
-            yield name, lambda fields=fields: self._measure(fields)  # type: ignore[misc]
+            yield name, functools.partial(self._measure, fields)
 
     def _step(self, fields: dict[str, Any]) -> Step:
         config = config_with(self._trial.config, self._trial.timed, _ADAM, fields)

@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 
+import fake_gcs
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import ROOT, finish, start_hosts
+from helpers import ROOT, finish, run_command, start_hosts
 
 import gatework
 from gatework import cli, targets
@@ -60,7 +61,9 @@ found = metadata.Distribution.discover
 metadata.Distribution.discover = lambda **which: (d for d in found(**which) if d.name != "gatework")
 assert not metadata.entry_points(group="gatework.tasks")
 from gatework import cli
-sys.exit(cli.main(["check"]))
+status = cli.main(["check"])
+assert "tensorflow_datasets" not in sys.modules
+sys.exit(status)
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True}
@@ -78,6 +81,15 @@ def test_it_passes_on_two_processes(tmp_path):
 
 
 @pytest.mark.slow
+def test_it_proves_a_bucket():
+    with fake_gcs.serving() as store:
+        store.put("checks/notes.txt", b"Mine.")
+        found = run_command("check", "--workdir=gs://bucket/checks", "--tasks=skim", env=store.env)
+    assert found["ok"] and list(store.objects) == ["checks/notes.txt"]
+    assert next(store.generations) > 20  # So many objects were written, and then deleted.
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(TASKS))
 def test_an_accelerator_s_defaults_stay_within_the_limits(name, monkeypatch, tmp_path):
     """A CPU runs a TPU's bfloat16, kernels and single program."""
@@ -85,7 +97,6 @@ def test_an_accelerator_s_defaults_stay_within_the_limits(name, monkeypatch, tmp
     task = gatework.task.installed()[name].load()
     trial = task.trial(tmp_path, 8, targets.CHIPS["v5e"])
     found = rehearse(task, trial, absolute(tmp_path / "run")).report
-    print(found)
     assert all(part["ok"] for part in found.values()), found
     assert found["gradients"]["gradient_error"] > 1e-4
 
