@@ -18,7 +18,7 @@ stop() {
 
 [[ ${ZONE:-} && ${TPU:-} && $# -gt 0 ]] ||
   stop 2 "Usage: ZONE=us-east5-b TPU=v6e-16 $0 train --config=NAME --workdir=gs://BUCKET/RUN"
-[[ $1 == check || " $* " == *" --workdir"[=\ ]gs://* ]] ||
+[[ " $* " == *" --workdir"[=\ ]gs://* ]] ||
   stop 2 "The VMs' disks are lost with them; give --workdir=gs://BUCKET/RUN."
 case $TPU in
   v4-*) : "${RUNTIME:=tpu-ubuntu2204-base}" ;;

@@ -82,7 +82,7 @@ def test_tpu_vm_runs_until_it_is_done_or_hopeless(start, tmp_path, plan, status,
 
 def test_tpu_vm_asks_for_a_spot_slice_and_copies_only_the_package(start, tmp_path):
     queue = "offline WAITING_FOR_RESOURCES offline PROVISIONING ACTIVE"
-    assert finish(start("tpu_vm.sh", "0", ["check"], QUEUE=queue))[0] == 0
+    assert finish(start("tpu_vm.sh", "0", QUEUE=queue))[0] == 0
     (create,) = calls(tmp_path, *QUEUE, "create")
     assert {"--spot", "--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e"} < {*create}
     files = (tmp_path / "source.1").read_text().splitlines()
