@@ -20,7 +20,7 @@ spec:
   completionMode: Indexed
   completions: 2  # One Pod for each node. It drives all GPUs there.
   parallelism: 2
-  backoffLimit: 6  # A crash ends both Pods, so this allows three.
+  backoffLimit: 20  # A Pod also fails if its peer is preempted before they can save.
   podFailurePolicy:
     rules:
       - action: Ignore  # Preempted or drained: its replacement resumes.

@@ -95,9 +95,10 @@ on_workers() {
     --command="$(printf '%q ' bash tpu_worker.sh "$@")"
 }
 
+# Any failure is status 1: the installers give 2 for a network error, and 2 would stop the script.
 install() {
   gcloud compute tpus tpu-vm scp "$scratch/gatework.tar.gz" "$scratch/tpu_worker.sh" "$TPU_NAME:" \
-    --zone="$ZONE" --worker=all && on_workers install "$SETUP"
+    --zone="$ZONE" --worker=all && on_workers install "$SETUP" || return 1
 }
 
 clean_up() {

@@ -99,7 +99,7 @@ def test_tpu_vm_asks_for_a_spot_slice_and_copies_only_the_package(start, tmp_pat
         (["train", "--workdir=runs/mine"], {}, "give --workdir=gs://", 0),
         (TRAIN, {"QUEUE": "refuse"}, "Cannot create", 1),
         (TRAIN, {"QUEUE": "PROVISIONING FAILED"}, "Failure 3 of 3", 3),
-        (TRAIN, {"SETUP": "false; true"}, "Failure 3 of 3", 1),
+        (TRAIN, {"SETUP": "(exit 2); true"}, "Failure 3 of 3", 1),
     ],
 )
 def test_tpu_vm_gives_up_on_what_cannot_start(start, tmp_path, args, settings, message, requests):
