@@ -36,8 +36,9 @@ def start(tmp_path):
         env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "WORLD": str(tmp_path)}
         env |= {"ZONE": "here", "TPU": "v6e-16", "POLL_SECONDS": "0"}
         env |= {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "12"}
+        # Under nohup or `&`, the script would inherit signals that are ignored.
         return subprocess.Popen(
-            [LAUNCH / script if script.endswith(".sh") else "bash", *args],
+            ["env", "--default-signal", LAUNCH / script, *args],
             cwd=tmp_path,
             env=env | settings,
             stdout=subprocess.PIPE,
@@ -130,17 +131,13 @@ def test_tpu_vm_deletes_the_slice_when_it_is_interrupted(start, tmp_path, number
     assert not (tmp_path / "slice").exists()
 
 
-def submit(start, plan, **settings):
-    return start("slurm.sbatch", plan, [LAUNCH / "slurm.sbatch", *TRAIN], **settings)
-
-
 def wait_for_tasks(world):
     wait_for(lambda: sum(file.stat().st_size > 0 for file in world.glob("pid.*")) == WORKERS)
 
 
 @pytest.mark.parametrize("status", [0, 1, 2, 143])
 def test_slurm_does_not_requeue_a_job_that_ended_in_time(start, tmp_path, status):
-    assert finish(submit(start, str(status)))[0] == status
+    assert finish(start("slurm.sbatch", str(status)))[0] == status
     assert calls(tmp_path, "gatework") == [JOINED] * WORKERS
     assert "--cpus-per-task=12" in calls(tmp_path, "srun")[0]
     assert not calls(tmp_path, "scontrol")
@@ -152,7 +149,7 @@ def test_slurm_saves_and_requeues_before_its_time_limit(start, tmp_path, restart
     directives = script[: script.index("\nset ")]  # sbatch reads none after the first command.
     assert "\n#SBATCH --requeue\n" in directives
     name = re.search(r"#SBATCH --signal=B:(\w+)@", directives)[1]
-    job = submit(start, "wait", SLURM_RESTART_COUNT=restarts)
+    job = start("slurm.sbatch", "wait", SLURM_RESTART_COUNT=restarts)
     wait_for_tasks(tmp_path)
     job.send_signal(signal.Signals[f"SIG{name}"])
     assert finish(job)[0] == 143
@@ -160,7 +157,7 @@ def test_slurm_saves_and_requeues_before_its_time_limit(start, tmp_path, restart
 
 
 def test_slurm_lets_a_preempted_or_cancelled_job_save(start, tmp_path):
-    job = submit(start, "wait")
+    job = start("slurm.sbatch", "wait")
     wait_for_tasks(tmp_path)
     job.terminate()
     signal_tasks(tmp_path)
