@@ -31,7 +31,7 @@ def message_for(error: BaseException | None) -> str | None:
     if is_unauthorised or kind in _REFUSAL_CLASSES or _REFUSAL_TEXT.search(str(error)):
         return (
             f"Cloud Storage refused access ({text}). Log in with `gcloud auth application-default "
-            "login`, or give this machine's service account the role roles/storage.objectAdmin "
-            "on the bucket."
+            "login`, or give this machine's service account the roles storage.objectUser and "
+            "storage.legacyBucketReader on the bucket."
         )
     return message_for(error.__cause__)

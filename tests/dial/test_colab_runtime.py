@@ -12,7 +12,10 @@ import pytest
 from colab_helpers import EXPECTED, NAMES, run_all
 
 RUNTIME = os.environ.get("GATEWORK_COLAB")
-pytestmark = pytest.mark.skipif(not RUNTIME, reason="needs GATEWORK_COLAB, which .ci/colab sets")
+pytestmark = [
+    pytest.mark.colab,
+    pytest.mark.skipif(not RUNTIME, reason="needs GATEWORK_COLAB, which .ci/colab sets"),
+]
 
 BEFORE = """
 import importlib.metadata
