@@ -58,17 +58,7 @@ def check(workdir: workdirs.PathLike | None = None, only: Sequence[str] = ()) ->
             log.info("Rehearsing %s.", name)
             reports[name] = _tried(functools.partial(rehearse_task, name, pathlib.Path(data), runs))
 
-    not_timed = []
-    for name in list(races):
-        timings = reports[name]["timings"] = {}
-        for setting, measure in races.pop(name).entries():
-            is_late = hosts.gather(time.monotonic() - start > _LAST_START_SECONDS)[0]
-            if is_late or "error" in timings.get(race.DEFAULT, {}):
-                not_timed.append(f"{name}: {setting}")
-            else:
-                log.info("Timing %s: %s.", name, setting)
-                timings[setting] = _tried(measure)
-
+    not_timed = _time_all(races, reports, start + _LAST_START_SECONDS)
     found = hosts.gather(list(_failed(reports, "")))
     failed = list(dict.fromkeys(part for of_host in found for part in of_host))
     return {
@@ -83,12 +73,30 @@ def check(workdir: workdirs.PathLike | None = None, only: Sequence[str] = ()) ->
     }
 
 
+def _time_all(
+    races: dict[str, race.Race], reports: dict[str, Metrics], deadline: float
+) -> list[str]:
+    """Adds each race's timings to its task's report. Returns the settings that were left out."""
+    not_timed = []
+    # The task with the most choices has the most to tell, so it is the last to be left out.
+    for name in sorted(races, key=lambda name: -len(races[name].settings)):
+        timings = reports[name]["timings"] = {}
+        for setting, measure in races.pop(name).entries():
+            is_late = hosts.gather(time.monotonic() > deadline)[0]
+            if is_late or "error" in timings.get(race.DEFAULT, {}):
+                not_timed.append(f"{name}: {setting}")
+            else:
+                log.info("Timing %s: %s.", name, setting)
+                timings[setting] = _tried(measure)
+    return not_timed
+
+
 def _checkable_tasks(only: Sequence[str]) -> dict[str, Any]:
     loaded = {point.name: point.load() for point in tasks.installed()}
     known = {name: task for name, task in loaded.items() if isinstance(task, tasks.Checkable)}
     if unknown := [name for name in only if name not in known]:
         raise ValueError(f"There is no task {unknown[0]!r} to check; use {', '.join(known)}.")
-    return {name: known[name] for name in only or sorted(known, reverse=True)}
+    return {name: known[name] for name in only or sorted(known)}
 
 
 @contextlib.contextmanager

@@ -125,8 +125,8 @@ def test_a_typed_line_is_answered_before_the_next_is_read(predictor, monkeypatch
 
 
 def test_a_stream_is_answered_in_order_without_being_read_whole(run, monkeypatch):
-    devices = jax.local_devices()[:2]  # Each one compiles for itself.
-    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    devices = jax.devices()[:2]  # Each one compiles for itself.
+    monkeypatch.setattr(jax, "devices", lambda: devices)
     *_, model, params, _ = trained.restore(run, "best", None, None)
     want, read = texts(model.predict(params, SOURCES)), itertools.count()
     endless = (SOURCES[next(read) % 60] for _ in itertools.count())
