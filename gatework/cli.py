@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     plan = verbs.add_parser(
         "plan", parents=[configured], help="size a run up, without devices", epilog=_OVERRIDE_HELP
     )
-    plan.add_argument("--devices", type=int, required=True, help="chips in all")
+    plan.add_argument("--devices", type=int, help="chips in all (default: mesh.expert)")
     plan.add_argument("--chip", default="v5e", help=f"{', '.join(CHIPS)} (default: v5e)")
     plan.add_argument("--compile", action="store_true", help="run XLA's compiler, for a GPU")
     plan.set_defaults(run=commands.plan)

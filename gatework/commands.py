@@ -93,7 +93,9 @@ def plan(args: argparse.Namespace) -> None:
     """`gatework plan`."""
     _use_cpu()
     options = {"compile": args.compile, "read_data": "data.path" in args.overrides}
-    print(json.dumps(gatework.plan(_config(args), args.devices, args.chip, **options)))
+    config = _config(args)
+    devices = config.mesh.expert if args.devices is None else args.devices
+    print(json.dumps(gatework.plan(config, devices, args.chip, **options)))
 
 
 def convert(args: argparse.Namespace) -> None:

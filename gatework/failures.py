@@ -21,7 +21,9 @@ def message_for(error: BaseException | None) -> str | None:
     text = textwrap.shorten(str(error), 300).rstrip(".")
     if isinstance(error, MemoryError):
         return "Out of memory; use less data, or smaller batches."
-    if isinstance(error, RuntimeError | ValueError) and _OUT_OF_MEMORY.search(str(error)):
+    # Our own errors may quote a user's text, which could say anything.
+    is_from_xla = isinstance(error, RuntimeError) or text.startswith("RESOURCE_EXHAUSTED")
+    if is_from_xla and _OUT_OF_MEMORY.search(str(error)):
         return (
             f"A device ran out of memory ({text}). Lower train.batch_size or "
             "train.eval_batch_size; `gatework plan` tells what else would make the run fit."

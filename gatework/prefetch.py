@@ -48,8 +48,9 @@ def evaluation_batches(data: Data, split: str, mesh: Mesh) -> Generator[Batch, N
 
 def share_of(mesh: Mesh) -> Share:
     """The part of each batch that goes to this host's devices."""
-    here = jax.process_index()
-    places = (i for i, device in enumerate(mesh.devices.flat) if device.process_index == here)
+    # Not by `jax.process_index()`: on a TPU pod, a host's CPU has another index than its chips.
+    here = set(mesh.local_devices)
+    places = (i for i, device in enumerate(mesh.devices.flat) if device in here)
     return Share(tuple(places), mesh.size)
 
 

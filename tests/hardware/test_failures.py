@@ -40,6 +40,7 @@ def test_a_checkpoint_that_does_not_fit_is_not_called_damaged(train, trained, mo
         ),
         (ValueError("PERMISSION_DENIED: Error reading gs://bucket/run"), "Cloud Storage"),
         (ValueError("RESOURCE_EXHAUSTED: No space left on device"), None),
+        (ValueError("Line 3 has no label: 'The app ran out of memory'"), None),
         (ValueError("The classes are 400, 401"), None),
         (PermissionError("Permission denied: 'run'"), None),
     ],

@@ -64,12 +64,30 @@ def test_the_other_families_split_their_work_evenly(name, chip):
         (["--config=vmoe/images", "--devices=0"], "devices is 0"),
         (["--config=vmoe/images", "--devices=256"], "batch of 64 cannot be split over 256"),
         (["--config=vmoe/images", "--devices=1", "--chip=v9"], "chip is 'v9'; use one of v4"),
+        (["--config=vmoe/images", "--compile"], "needs a GPU as --chip: t4, a100, h100"),
         (["--config=vmoe/finetune", "--devices=1"], "Or set init.from_workdir"),
     ],
     ids=str,
 )
 def test_mistakes(command, arguments, message):
     assert message in command("plan", *arguments, status=2)
+
+
+def test_compiling_without_the_extra_names_it(command, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    arguments = "--config=vmoe/images", "--chip=t4", "--compile"
+    assert "the extra 'gpu-compile'" in command("plan", *arguments, status=2)
+
+
+@pytest.mark.parametrize(("dtype", "peak"), [(None, 312e12), ("float32", 19.5e12)])
+def test_the_hours_and_the_input_rate_follow_from_the_dtype_s_peak(dtype, peak):
+    fields = {"model__depth": 2, "model__placement": "dense", "compute__dtype": dtype}
+    config = config_of("vmoe/b16_cifar10", mesh__expert=1, **fields)
+    plan = gatework.plan(config, 1, "a100")
+    seconds = plan["flops_per_device"] / (0.4 * peak)
+    assert plan["hours"] == pytest.approx(1000 * seconds / 3600, rel=0.01)
+    assert plan["examples_per_second"] == pytest.approx(1024 / seconds, rel=0.01)
+    assert not plan["compiled"] and plan["memory_per_device"]["usable"] == 31_724_126_208
 
 
 def test_flops_count_loops_and_devices():
