@@ -24,6 +24,7 @@ COMPILED: list[tuple[str, dict[str, Any], int, str]] = [
     ("vmoe/b16_imagenet21k", {}, 32, "h100"),
     ("vmoe/b16_imagenet_384", {"train.accumulate": 4}, 8, "a100"),
     ("vmoe/l16", {}, 32, "h100"),
+    ("vmoe/h14", {}, 64, "a100"),
     ("vmoe/15b", {}, 256, "h100"),
     ("skim/imdb", {}, 1, "t4"),
     ("skim/squad_bidaf", {}, 1, "t4"),

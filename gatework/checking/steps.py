@@ -85,8 +85,11 @@ class Step:
         return (time.perf_counter() - start) / count
 
     def _take(self, count: int) -> Any:
+        metrics = None
         for index in range(count):
+            earlier = metrics
             self._state, metrics = self.stepper.step(self._state, self._batch, np.int32(index))
+            jax.block_until_ready(earlier)  # As in training, only one step is queued ahead.
         jax.block_until_ready(self._state)
         return metrics
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from jax.extend import core
 
-from gatework.jaxprs import nbytes
+from gatework.jaxprs import matmul_flops, nbytes
 
 # `docs/planning.md` compares the result with XLA's GPU compiler.
 _MARGIN = 1.2
 _WORKSPACE_BYTES = 2**26  # What libraries such as cuBLAS take, however small the model.
+# XLA puts off the weights' gradients of a recomputed block, and keeps their operands until then.
+_KEPT_OF_RECOMPUTED = 0.25
 _LOOPS = ("scan", "while")
 
 
@@ -65,4 +67,6 @@ def _peak(jaxpr: core.Jaxpr, layout: Layout) -> float:
         # The peak of a call includes its results, but that of a loop's body is for one turn.
         peak = max(peak, alive + (made + inside if name in _LOOPS else max(made, inside)))
         alive += made - freed[time]
+        if equation.params.get("differentiated") and matmul_flops(equation.params["jaxpr"]):
+            alive += _KEPT_OF_RECOMPUTED * inside
     return peak

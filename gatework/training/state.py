@@ -58,6 +58,8 @@ class Stepper:
         extras = jax.tree.map(lambda value: meshes.placed(value, everywhere), self._extras)
         self.abstract = {"params": params, "opt_state": opt_state, **extras}
 
+        # As one program: with a collective for each array under way, simulated devices deadlock.
+        self._gathered = jax.jit(functools.partial(_resharded, like=self.whole_params))
         # Each half is traced once, whether it runs as a program of its own or within the whole.
         self._halves = jax.jit(self._gradient_of), jax.jit(self._updated)
         of_state = meshes.shardings(self.abstract), everywhere
@@ -127,7 +129,7 @@ class Stepper:
 
     def whole(self, params: Params) -> Params:
         """The parameters of a state, as the model takes them."""
-        return _resharded(params, self.whole_params) if self._is_spread else params
+        return self._gathered(params) if self._is_spread else params
 
     def _keys(self) -> jax.Array:
         return jax.random.split(jax.random.key(np.uint32(self._seed)))
