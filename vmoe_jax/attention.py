@@ -26,8 +26,7 @@ def attend(
     with jax.default_matmul_precision(hardware.matmul_precision(query.dtype, target)):
         if kernel != "cpu":
             mixed = jax.nn.dot_product_attention(query, key, value, implementation="xla")
-            is_at_risk = kernel == "xla" and target.platform == "cuda" and mixed.itemsize == 2
-            return _as_plain_rows(mixed) if is_at_risk else mixed
+            return _as_plain_rows(mixed) if target.platform == "cuda" and queries > 1 else mixed
         on_one_cpu = target.platform == "cpu" and jax.typeof(query).sharding.mesh.size <= 1
         if on_one_cpu and heads * queries * key.shape[1] >= _SCORES_WORTH_A_LOOP:
             # Computing the scores again costs less than fetching them from memory.
@@ -37,7 +36,7 @@ def attend(
 
 
 def _as_plain_rows(mixed: jax.Array) -> jax.Array:
-    """Or else XLA's GPU compiler fuses a transpose into the next 16-bit matmul, and fails on it."""
+    """Or else XLA's GPU compiler fuses a transpose into the next matmul, and may fail on it."""
     rows = mixed.reshape(-1, mixed.shape[2] * mixed.shape[3])
     return lax.optimization_barrier(rows).reshape(mixed.shape)
 
