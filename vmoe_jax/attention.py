@@ -25,8 +25,7 @@ def attend(
 
     with jax.default_matmul_precision(hardware.matmul_precision(query.dtype, target)):
         if kernel != "cpu":
-            mixed = jax.nn.dot_product_attention(query, key, value, implementation="xla")
-            return _as_plain_rows(mixed) if target.platform == "cuda" and queries > 1 else mixed
+            return _attend_with_xla(query, key, value, target)
         on_one_cpu = target.platform == "cpu" and jax.typeof(query).sharding.mesh.size <= 1
         if on_one_cpu and heads * queries * key.shape[1] >= _SCORES_WORTH_A_LOOP:
             # Computing the scores again costs less than fetching them from memory.
@@ -35,10 +34,19 @@ def attend(
         return _attend_plainly(query, key, value)
 
 
-def _as_plain_rows(mixed: jax.Array) -> jax.Array:
-    """Or else XLA's GPU compiler fuses a transpose into the next matmul, and may fail on it."""
-    rows = mixed.reshape(-1, mixed.shape[2] * mixed.shape[3])
-    return lax.optimization_barrier(rows).reshape(mixed.shape)
+def _attend_with_xla(
+    query: jax.Array, key: jax.Array, value: jax.Array, target: Target
+) -> jax.Array:
+    """On a GPU, keeps XLA from fusing transposes into the projections, which it may fail on."""
+
+    def as_plain_rows(array: jax.Array) -> jax.Array:
+        if target.platform != "cuda" or query.shape[1] == 1:
+            return array
+        rows = array.reshape(-1, array.shape[2] * array.shape[3])
+        return lax.optimization_barrier(rows).reshape(array.shape)
+
+    inputs = map(as_plain_rows, (query, key, value))
+    return as_plain_rows(jax.nn.dot_product_attention(*inputs, implementation="xla"))
 
 
 def _attend_with_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
