@@ -4,6 +4,7 @@ import importlib.util
 import math
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import topologies
 
 from gatework.targets import CHIPS, Target
@@ -48,6 +49,19 @@ def devices(target: Target, count: int) -> list[Any]:
         raise ValueError(
             f"XLA's GPU compiler did not load ({error}). Install the extra 'gpu-compile', and set "
             "JAX_PLATFORMS=cpu before JAX starts."
+        ) from error
+
+
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compiles a program that was lowered for `devices`."""
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN" not in str(error):
+            raise
+        raise ValueError(
+            f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. Install the "
+            "extra 'gpu-compile', which brings one that can, or set compute.attention=xla."
         ) from error
 
 

@@ -62,7 +62,8 @@ def plan(
     )
     traced = stepper.trace(batch)
     lowered = traced.lower(lowering_platforms=(target.platform,))
-    needed = _memory_per_device(stepper, batch, lowered.compile() if compile else None)
+    compiled = gpu_compiler.compiled(lowered) if compile else None
+    needed = _memory_per_device(stepper, batch, compiled)
     exchanged = jaxprs.all_to_all_bytes(traced.jaxpr.jaxpr)
     flops = stepper.flops(batch) / devices
 

@@ -1,5 +1,7 @@
 """`gatework plan`, and the split of parameters that it advises."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import gatework
 from gatework import jaxprs, targets
 from gatework import mesh as meshes
+from gatework.planning import gpu_compiler
 
 
 def config_of(name, **fields):
@@ -71,6 +74,14 @@ def test_the_other_families_split_their_work_evenly(name, chip):
 )
 def test_mistakes(command, arguments, message):
     assert message in command("plan", *arguments, status=2)
+
+
+def test_a_jax_that_needs_a_driver_for_cudnn_is_named():
+    def refuse():
+        raise jax.errors.JaxRuntimeError("deviceless cuDNN compilation is not enabled")
+
+    with pytest.raises(ValueError, match="Install the extra 'gpu-compile'"):
+        gpu_compiler.compiled(types.SimpleNamespace(compile=refuse))
 
 
 def test_compiling_without_the_extra_names_it(command, monkeypatch):
