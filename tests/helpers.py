@@ -106,18 +106,21 @@ def prepare_tfds(folder, dataset, features, splits):
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
 
-    class Builder(tfds.core.GeneratorBasedBuilder):
-        name, VERSION = dataset, tfds.core.Version("1.0.0")
+    # A worker may set a fixture up twice, and TFDS refuses to register a name again.
+    with tfds.core.registered.skip_registration():
 
-        def _info(self):
-            spec = tfds.features.FeaturesDict(features(tfds))
-            return tfds.core.DatasetInfo(builder=self, features=spec)
+        class Builder(tfds.core.GeneratorBasedBuilder):
+            name, VERSION = dataset, tfds.core.Version("1.0.0")
 
-        def _split_generators(self, manager):
-            return {split: self._generate_examples(rows) for split, rows in splits.items()}
+            def _info(self):
+                spec = tfds.features.FeaturesDict(features(tfds))
+                return tfds.core.DatasetInfo(builder=self, features=spec)
 
-        def _generate_examples(self, rows):
-            return enumerate(rows)
+            def _split_generators(self, manager):
+                return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+            def _generate_examples(self, rows):
+                return enumerate(rows)
 
     Builder(data_dir=folder, file_format="array_record").download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
