@@ -1,5 +1,6 @@
 """Finds the tasks and importers that packages register, and the versions of packages."""
 
+import functools
 import importlib.metadata
 import pathlib
 import tomllib
@@ -22,6 +23,7 @@ def version(package: str) -> str:
     return importlib.metadata.version(package)
 
 
+@functools.cache
 def _checkout() -> dict[str, Any]:
     """The table "project" of our pyproject.toml, which an installed wheel does not have."""
     file = pathlib.Path(__file__).parent.parent / "pyproject.toml"

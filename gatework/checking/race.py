@@ -12,11 +12,10 @@ import numpy as np
 from gatework import hosts, targets
 from gatework import mesh as meshes
 from gatework.checking import agreement
-from gatework.checking.steps import Step, config_with
+from gatework.checking.steps import ADAM, Step, config_with
 from gatework.task import Batch, Metrics, Trial
 
 DEFAULT = "default"
-_ADAM = {"optimizer.name": "adamw", "optimizer.schedule": "constant", "optimizer.warmup": 0.0}
 
 
 class Race:
@@ -30,7 +29,7 @@ class Race:
         self._task = task
         self._trial = trial
         self._peak = peak
-        config = config_with(trial.config, trial.timed, _ADAM)
+        config = config_with(trial.config, trial.timed, ADAM)
         self._mesh = meshes.for_training(config.mesh.expert)
         self._assets = task.guess_assets(config)
         # The time does not depend on what the rows say, so they are repeated to fill the shapes.
@@ -49,7 +48,7 @@ class Race:
             yield name, functools.partial(self._measure, fields)
 
     def _step(self, fields: dict[str, Any]) -> Step:
-        config = config_with(self._trial.config, self._trial.timed, _ADAM, fields)
+        config = config_with(self._trial.config, self._trial.timed, ADAM, fields)
         return Step(self._task, config, self._assets, self._mesh, self._batch)
 
     def _measure_default(self) -> Metrics:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from gatework import hosts, trained
 from gatework import mesh as meshes
 from gatework.checking import agreement
-from gatework.checking.steps import Step, config_with
+from gatework.checking.steps import ADAM, Step, config_with
 from gatework.checkpoints import Checkpoints
 from gatework.evaluation import evaluate_split
 from gatework.task import Batch, Metrics, Model, Params, Task, Trial
@@ -20,9 +20,7 @@ from gatework.workdir import METRICS
 
 _STEPS = 20  # Before the resume, and again after it.
 _SCHEDULE = {
-    "optimizer.name": "adamw",
-    "optimizer.schedule": "constant",
-    "optimizer.warmup": 0.0,
+    **ADAM,
     "train.log_every": 1,
     "train.eval_every": _STEPS,
     "train.steps": 2 * _STEPS,

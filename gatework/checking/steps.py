@@ -17,6 +17,8 @@ from gatework.task import Assets, Batch, Params, Task
 from gatework.training.state import Stepper
 from gatework.trees import by_name
 
+# The config fields that `Step` needs, since it reads the gradient from Adam's state.
+ADAM = {"optimizer.name": "adamw", "optimizer.schedule": "constant", "optimizer.warmup": 0.0}
 _ROUNDS = 3
 _ROUND_SECONDS = 0.3
 _MOST_STEPS_IN_A_ROUND = 20
